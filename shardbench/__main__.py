@@ -1,0 +1,3 @@
+from shardbench.cli import main
+
+main()

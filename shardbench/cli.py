@@ -1,0 +1,130 @@
+"""The command line: parse, call, print. Each command imports what it needs, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardbench import __version__
+from shardbench.errors import UserError, suggest
+
+app = typer.Typer(
+    help="Run one model under DeepSpeed ZeRO, fairscale FSDP and torch FSDP, and compare memory and step time.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+TEXT_FORMATS = ("table", "md", "csv", "json")
+Scenario = Annotated[
+    str, typer.Argument(metavar="SCENARIO", help="A built-in name, a YAML file, a Hugging Face model id or a folder.")
+]
+Backends = Annotated[str | None, typer.Option(metavar="A,B", help="Any of ds, fairscale, fsdp, fsdp2 and ddp.")]
+Ranks = Annotated[int | None, typer.Option(metavar="N", help="Default: every visible GPU; else 2 on CPU, or 8.")]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a scenario key.")]
+Vary = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One case per value; several multiply.")]
+Repeats = Annotated[int | None, typer.Option(metavar="N", help="Launches per case. Default: 5 on GPUs, 3 on CPU.")]
+GpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory of each GPU, such as 40GiB.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the run's folder is created.")]
+Format = Annotated[str, typer.Option("--format", metavar="FORMAT", help="table, md, csv or json.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="How long a launch may make no progress.")]
+
+
+def _choice(word: str, choices: Sequence[str]) -> str:
+    if word.lower() not in choices:
+        raise UserError(f"There is no format '{word}'. {suggest(word, choices)}")
+    return word.lower()
+
+
+def _notice(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"shardbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    scenario: Scenario,
+    backends: Backends = None,
+    ranks: Ranks = None,
+    mode: Annotated[str, typer.Option("--mode", metavar="MODE", help="auto, gpu, emulated, cpu or predicted.")] = "auto",
+    settings: Settings = None,
+    vary: Vary = None,
+    repeats: Repeats = None,
+    gpu_memory: GpuMemory = None,
+    out: Out = Path("results"),
+    form: Format = "table",
+    timeout: Timeout = None,
+) -> None:
+    """Run a scenario under each backend, and compare them."""
+    from shardbench import api, plan, runner
+    from shardbench.report import text
+
+    form = _choice(form, TEXT_FORMATS)
+    keys = plan.command_line_settings(settings or [], backends, ranks)
+    variations = plan.parse_variations(vary or [])
+    try:
+        result = api.run(
+            scenario, mode=mode, vary=variations, repeats=repeats, gpu_memory=gpu_memory, out=out, timeout=timeout, **keys
+        )
+        code = 0 if result.ok else 1
+    except runner.Interrupted as interruption:
+        result, code = api.load(interruption.folder), 130
+    _notice(f"Saved in {result.path}\n")
+    print(text.render([result.record], form))
+    raise typer.Exit(code)
+
+
+@app.command("list")
+def list_scenarios() -> None:
+    """List the built-in scenarios, and those in ./scenarios."""
+    from shardbench import catalog
+
+    descriptions = catalog.descriptions()
+    for name, description in descriptions.items():
+        print(f"{name:{max(map(len, descriptions))}}  {description}")
+
+
+@app.command()
+def doctor() -> None:
+    """Check the GPUs, the libraries and the compilers, and say what each backend can do here."""
+    from shardbench import diagnosis
+
+    report, healthy = diagnosis.examine()
+    print(report)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def main() -> None:
+    # A scheduler's or a CI runner's request to stop keeps what finished, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="shardbench")
+    except UserError as error:
+        _notice(f"Error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader has left, as `head` does. Python would report it again on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,148 @@
+"""Start, watch and end the ranks of one launch."""
+
+import contextlib
+import os
+import secrets
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from shardbench import collect
+from shardbench.environment import usable_cores
+from shardbench.events import Position, RankFiles
+from shardbench.forks import POLL_SECONDS, ForkServer, ServerLost
+from shardbench.record import Launch
+from shardbench.spec import Job, Mode
+from shardbench.support import worker_module
+
+# Set-up can load, compile and write checkpoints in silence.
+SETUP_SILENCE_SECONDS = 900.0
+MIN_STEP_SILENCE_SECONDS = 60.0
+STEP_SILENCE_FACTOR = 20
+# After one rank fails, the others get a moment to record what they saw.
+_GRACE_SECONDS = 0.5
+_STEP_PHASES = ("forward", "backward", "optimizer")
+
+
+def prepare(server: ForkServer, mode: Mode, jobs: Sequence[Job], model_modules: Sequence[str]) -> None:
+    """Preload what these jobs need, as far as that is safe before a fork."""
+    on_gpu = mode in ("gpu", "emulated")
+    # Importing DeepSpeed asks the driver for the device count, so with a GPU each rank imports it.
+    modules = [worker_module(job) for job in jobs if not (on_gpu and job.backend == "ds")]
+    variables = {"DS_ACCELERATOR": "cpu" if mode == "cpu" else "cuda"} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    server.prepare(dict.fromkeys([*modules, *model_modules]), variables)
+
+
+def rank_variables(job: Job, rank: int) -> dict[str, str]:
+    """torchrun's variables, for one node whose sockets stay on loopback."""
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(job.ranks),
+        "LOCAL_WORLD_SIZE": str(job.ranks),
+        # The ranks meet through a file; DeepSpeed only wants to see these.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // min(job.ranks, 8))),
+    }
+
+
+class Running:
+    """A launch under way. Call `poll` until it returns the outcome."""
+
+    def __init__(self, server: ForkServer, job: Job, folder: Path, silence_seconds: float | None = None) -> None:
+        self._server, self._silence_seconds = server, silence_seconds
+        self._files = [RankFiles(folder, rank) for rank in range(job.processes)]
+        self._oom_kills = collect.oom_kill_count()
+        self._started = self._moved = self._step_started = time.monotonic()
+        self._slowest_step = 0.0
+        self._failed: float | None = None
+        self.positions = [Position()] * job.processes
+        folder.mkdir(parents=True)
+        rendezvous = (server.scratch / f"rendezvous-{secrets.token_hex(8)}").as_posix()
+        arguments = {"job": job.model_dump(), "folder": str(folder.resolve()), "rendezvous": rendezvous}
+        self.pids = [
+            server.spawn("rank:main", arguments, files.log.resolve(), rank_variables(job, files.rank))
+            for files in self._files
+        ]
+
+    def poll(self) -> Launch | None:
+        try:
+            return self._poll()
+        except ServerLost:
+            # Its ranks die with it, by the parent-death signal.
+            return self._outcome(collect.Ending([-signal.SIGKILL] * len(self.pids)))
+
+    def _poll(self) -> Launch | None:
+        now = time.monotonic()
+        codes = self._server.exit_codes(self.pids)
+        if self._failed is None and any(code is not None for code in codes):
+            ended = [files for files, code in zip(self._files, codes, strict=True) if code is not None]
+            if any(codes) or not all(map(collect.is_done, ended)):
+                self._failed = now
+        if None not in codes or (self._failed is not None and now - self._failed > _GRACE_SECONDS):
+            self._kill()
+            return self._outcome(collect.Ending(codes, oom_killed=collect.oom_kill_count() > self._oom_kills))
+        self._note_progress(now)
+        if now - self._moved <= self._allowed_silence():
+            return None
+        stopped = [rank for rank, pid in enumerate(self.pids) if _is_stopped(pid)]
+        self._signal(signal.SIGUSR1)  # each rank writes its stacks to its log
+        time.sleep(0.3)
+        self._kill()
+        return self._outcome(collect.Ending(codes, silent_seconds=now - self._moved, stopped=stopped))
+
+    def _note_progress(self, now: float) -> None:
+        positions = [files.read_position() for files in self._files]
+        if positions[0].step != self.positions[0].step:
+            if self.positions[0].step:
+                self._slowest_step = max(self._slowest_step, now - self._step_started)
+            self._step_started = now
+        if positions != self.positions:
+            self.positions, self._moved = positions, now
+
+    def _allowed_silence(self) -> float:
+        if self._silence_seconds is not None:
+            return self._silence_seconds
+        if all(position.step > 1 and position.phase in _STEP_PHASES for position in self.positions):
+            return max(MIN_STEP_SILENCE_SECONDS, STEP_SILENCE_FACTOR * self._slowest_step)
+        return SETUP_SILENCE_SECONDS
+
+    def _signal(self, number: int) -> None:
+        for pid, code in zip(self.pids, self._server.exit_codes(self.pids), strict=True):
+            if code is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def _kill(self) -> None:
+        """A rank has nothing to save, and once it is reaped its GPU memory is free for the next launch."""
+        self._signal(signal.SIGKILL)
+        deadline = time.monotonic() + 60
+        while None in self._server.exit_codes(self.pids) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        self._server.forget(self.pids)
+        for lock in self._server.scratch.glob("extensions/*/lock"):
+            lock.unlink()
+
+    def interrupted(self) -> Launch:
+        """The outcome after Ctrl-C, once the server has been closed."""
+        return self._outcome(collect.Ending([None] * len(self.pids), interrupted=True))
+
+    def _outcome(self, ending: collect.Ending) -> Launch:
+        launch = collect.collect(self._files, ending)
+        launch.seconds = time.monotonic() - self._started
+        for files in self._files:
+            files.events.unlink(missing_ok=True)
+            files.position.unlink(missing_ok=True)
+        return launch
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False

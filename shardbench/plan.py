@@ -1,0 +1,100 @@
+"""Turn a scenario and the command line into the cases to run."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardbench import catalog
+from shardbench.documents import merge, nest, parse
+from shardbench.errors import UserError, suggest
+from shardbench.spec import INSPECTED_STEPS, Backend, Job, Mode, ModelFacts, Options, Scenario, validate
+from shardbench.translate import deepspeed
+
+MAX_CASES = 1000
+
+
+class Draft(NamedTuple):
+    """A case whose mode and model are not looked at yet."""
+
+    name: str
+    backend: Backend
+    scenario: Scenario
+    varied: dict[str, Any]
+
+
+def _split(assignment: str, flag: str) -> tuple[str, str]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not text.strip() or not all(key.strip().split(".")):
+        raise UserError(f"{flag} takes KEY=VALUE, not '{assignment}'. For example: {flag} seq_len=1024")
+    return key.strip(), text
+
+
+def command_line_settings(assignments: Sequence[str], backends: str | None, ranks: int | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        key, text = _split(assignment, "--set")
+        settings = merge(settings, nest(key, parse(text, f"--set {key}")))
+    # Checked here, because a key such as `mode` would otherwise pass as one of `run`'s own arguments.
+    for key in settings.keys() - Scenario.model_fields.keys():
+        raise UserError(f"Unknown key '{key}'. {suggest(key, Scenario.model_fields)}")
+    return settings | {key: value for key, value in (("backends", backends), ("ranks", ranks)) if value is not None}
+
+
+def parse_variations(assignments: Sequence[str]) -> dict[str, list[Any]]:
+    variations: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, text = _split(assignment, "--vary")
+        variations.setdefault(key, []).extend(parse(f"[{text}]", f"--vary {key}"))
+    return variations
+
+
+def show(value: Any) -> str:
+    """A value as one would type it after --set."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def override(settings: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+    model = update.get("model")
+    if isinstance(model, dict) and "model_type" in model:
+        # Another architecture replaces the old one: their keys must not mix.
+        settings = {key: value for key, value in settings.items() if key != "model"}
+    elif isinstance(model, dict) and isinstance(settings.get("model"), str):
+        raise UserError(
+            f"model.{next(iter(model), 'KEY')} cannot be set on '{settings['model']}', which is not an inline config. "
+            "Write the architecture in the scenario, as `shardbench list`'s built-ins do."
+        )
+    return merge(settings, catalog.anchor(dict(update), Path()))
+
+
+def expand(base: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Sequence[Any]]) -> list[Draft]:
+    for key, values in vary.items():
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+            raise UserError(f"Give a list of values to vary {key} over.")
+    if math.prod(map(len, vary.values())) > MAX_CASES:
+        raise UserError(f"--vary makes more than {MAX_CASES} combinations. Vary fewer keys or values.")
+    drafts: dict[str, Draft] = {}
+    for combination in itertools.product(*vary.values()):
+        varied = dict(zip(vary, combination, strict=True))
+        merged = override(base, settings)
+        for key, value in varied.items():
+            merged = override(merged, nest(key, value))
+        scenario = validate(Scenario, merged)
+        # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
+        varied |= {key: getattr(scenario, key) for key in varied.keys() & Scenario.model_fields.keys() - {"model"}}
+        suffix = "".join(f" {key}={show(value)}" for key, value in varied.items() if key != "backends")
+        for backend in scenario.backends:
+            drafts[backend + suffix] = Draft(backend + suffix, backend, scenario, varied)
+    return list(drafts.values())
+
+
+def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int, gpu_memory: int | None = None) -> Job:
+    settings = draft.scenario.model_dump(include=set(Options.model_fields))
+    settings |= {"backend": draft.backend, "mode": mode, "ranks": ranks, "facts": facts, "gpu_memory": gpu_memory}
+    settings["warmup"] = max(settings["warmup"], INSPECTED_STEPS)
+    if draft.backend != "ds":
+        return Job(**settings | {"deepspeed": {}})
+    # Raw keys are merged last, so the job must be labelled by what they make of it.
+    return validate(Job, settings | deepspeed.to_settings(deepspeed.to_config(Job(**settings))))

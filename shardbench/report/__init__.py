@@ -1,0 +1,1 @@
+"""Everything that reads stored results. Nothing here imports torch."""

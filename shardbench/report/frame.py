@@ -1,0 +1,72 @@
+"""The one tidy table: a row per case. Every other output starts from these rows."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from shardbench import measures, stats
+from shardbench.gpus import peak_flops
+from shardbench.record import Case, Run
+
+if TYPE_CHECKING:
+    import pandas
+
+Row = dict[str, Any]
+
+
+def _utilisation(run: Run, case: Case, tokens_per_second: float | None) -> float | None:
+    """MFU. An emulated step has no communication in it, so it would flatter."""
+    flops, devices = case.job.facts.get("flops_per_token"), run.environment.devices
+    peak = peak_flops(devices[0].name) if devices and case.mode == "gpu" and case.job.precision != "fp32" else None
+    return flops * tokens_per_second / (case.ranks * peak) if flops and tokens_per_second and peak else None
+
+
+def row(run: Run, case: Case) -> Row:
+    times = measures.launch_times(case)
+    seconds, interval = fmean(times) if times else None, stats.mean_interval(times)
+    tokens_per_second = measures.tokens_per_step(case) / seconds if seconds else None
+    completed = measures.completed(case)
+    losses = (measures.losses(completed[0]) if completed else []) or [None]
+    values = {
+        "case": case.name,
+        "backend": case.backend,
+        "mode": case.mode,
+        "ranks": case.ranks,
+        "status": case.status,
+        "reason": case.reason,
+        "parameters": case.job.facts.get("parameters"),
+        "peak_allocated_bytes": measures.training_peak(case),
+        "peak_reserved_bytes": measures.training_peak(case, "peak_reserved_bytes"),
+        "setup_peak_bytes": measures.setup_peak(case),
+        "host_peak_bytes": measures.host_peak(case),
+        "step_seconds": seconds,
+        "tokens_per_second": tokens_per_second,
+        "first_loss": losses[0],
+        "final_loss": losses[-1],
+        "step_seconds_low": interval and interval.low,
+        "step_seconds_high": interval and interval.high,
+        "mfu": _utilisation(run, case, tokens_per_second),
+        "first_grad_norm": measures.gradient_norm(completed[0]) if completed and losses[0] is not None else None,
+        "device_used_bytes": measures.training_peak(case, "device_used_bytes"),
+        "allocator_retries": measures.allocator_retries(case),
+        "skipped_steps": measures.skipped_steps(case),
+        "launches": len(completed),
+        "sharded": case.ranks > 1 and case.backend != "ddp" and case.settings.get("stage") != 0,
+        "tuning": case.job.tuning,
+        "scenario": run.scenario,
+    }
+    return values | {key: value for key, value in case.varied.items() if key not in values}
+
+
+def rows(run: Run) -> list[Row]:
+    return [row(run, case) for case in run.cases]
+
+
+def columns(table: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(key for values in table for key in values))
+
+
+def dataframe(table: Sequence[Row]) -> "pandas.DataFrame":
+    import pandas
+
+    return pandas.DataFrame(table, columns=columns(table))

@@ -1,0 +1,90 @@
+"""The words that say what a figure is. Every table, plot and export takes them from here."""
+
+from shardbench import checks, measures
+from shardbench.record import Case, Run
+from shardbench.units import format_count, plural
+
+MEMORY = {
+    "gpu": "CUDA memory allocated, measured",
+    "emulated": "CUDA memory allocated, measured on one emulated rank",
+    "cpu": "live tensor bytes on CPU, not GPU memory",
+    "predicted": "CUDA memory allocated, predicted and not measured",
+}
+TIME = {"gpu": "measured on GPU", "emulated": "emulated, without communication", "cpu": "measured on CPU"}
+
+
+def mode(run: Run) -> str:
+    return "/".join(dict.fromkeys(case.mode for case in run.cases))
+
+
+def tuning(run: Run) -> str:
+    return "/".join(dict.fromkeys(case.job.tuning for case in run.cases))
+
+
+def device(run: Run) -> str | None:
+    if mode(run) == "predicted":
+        return None
+    return run.environment.devices[0].name if run.environment.devices else run.environment.cpu
+
+
+def provenance(run: Run) -> str:
+    """For example: 'mode gpu (NVIDIA H100), tuning matched'."""
+    where = f" ({device(run)})" if device(run) else ""
+    return f"mode {mode(run)}{where}, tuning {tuning(run)}"
+
+
+def _workload_parts(case: Case) -> list[str]:
+    job, parameters = case.job, case.job.facts.get("parameters")
+    return [
+        f"{format_count(parameters)} parameters" if isinstance(parameters, int) else "",
+        plural(case.ranks, "rank") + (" (unsharded)" if case.ranks == 1 else ""),
+        job.precision,
+        f"{job.batch_size} x {job.seq_len} tokens a rank" + (f", accumulated {job.grad_accum}x" if job.grad_accum > 1 else ""),
+    ]
+
+
+def workload(run: Run) -> str:
+    """What all cases have in common."""
+    parts = zip(*map(_workload_parts, run.cases), strict=True)
+    shared = ", ".join(values[0] for values in parts if values[0] and len(set(values)) == 1)
+    return f"{run.scenario}: {shared}" if shared else run.scenario
+
+
+def _case_notes(case: Case) -> list[str]:
+    facts, settings = measures.effective(case), case.settings
+    notes = [note for launch in case.launches for part in (launch, *launch.ranks) for note in part.notes]
+    if case.status != "ok":
+        return notes
+    if case.ranks == 1:
+        notes.append("Unsharded: one rank shows overhead and offload, and nothing about sharding.")
+    if facts.get("no_sync"):
+        notes.append("Accumulates under no_sync, its only correct way here, which keeps full gradients on every rank.")
+    if case.mode == "cpu" and settings.get("offload", "none") != "none":
+        notes.append("On CPU ranks, offloaded tensors stay in the count; --mode predicted shows what offload saves.")
+    if case.backend == "ds" and settings.get("wrap", "block") != "block":
+        notes.append("wrap does not apply: DeepSpeed shards tensor by tensor.")
+    if skipped := measures.skipped_steps(case):
+        notes.append(f"{plural(skipped, 'step')} overflowed; skipped steps are not timed.")
+    if measures.allocator_retries(case):
+        notes.append("The allocator ran full and flushed its cache, which slows steps.")
+    if case.mode != "cpu" and measures.is_unsteady(case):
+        notes.append("Step times stall or drift within launches; try more warmup and steps.")
+    return notes
+
+
+def notes(run: Run) -> list[str]:
+    """Each failure and each caveat once, after the cases that it concerns."""
+    concerned: dict[str, list[str]] = {}
+    for case in run.cases:
+        failure = [f"{case.status}. {case.reason}"] if case.status != "ok" else []
+        for note in dict.fromkeys(failure + _case_notes(case)):
+            concerned.setdefault(note, []).append(case.name)
+    lines = [note if len(names) == len(run.cases) > 1 else f"{', '.join(names)}: {note}" for note, names in concerned.items()]
+    groups = checks.peers(run.cases)
+    if alone := [name for name, group in groups.items() if not group]:
+        lines.append(f"No other case does the same maths as {', '.join(alone)}, so those losses are not cross-checked.")
+    if len(alone) < len(groups):
+        lines.append("Checked: settings read back as asked, and losses and gradient norms agree between like cases.")
+    if not run.finished:
+        lines.append("This run did not finish.")
+    return lines

@@ -1,0 +1,9 @@
+"""Colours that readers with colour blindness can tell apart. A backend keeps its colour in every figure."""
+
+# Okabe and Ito's palette.
+_BACKENDS = {"ds": "#0072B2", "fairscale": "#E69F00", "fsdp": "#009E73", "fsdp2": "#CC79A7", "ddp": "#777777"}
+FAILURE = "#D55E00"
+
+
+def colour(backend: str) -> str:
+    return _BACKENDS.get(backend, "#56B4E9")

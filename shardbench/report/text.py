@@ -1,0 +1,101 @@
+"""Results as text: the terminal table, Markdown, CSV and JSON. Users' words stay words in each."""
+
+import csv
+import io
+import json
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shardbench.record import Run
+from shardbench.report import conclusion, frame
+from shardbench.report.grid import Grid, summary
+
+WIDTH = 100
+_MIN_TEXT_WIDTH = 12
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def aligned(grid: Grid) -> str:
+    """Figures are never cut: the widest column of words wraps until the table fits."""
+    rows = [[printable(cell) for cell in row] for row in (grid.headers, *grid.cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    gap = "  " if sum(widths[1:]) + 2 * len(widths) + _MIN_TEXT_WIDTH <= WIDTH or len(widths) < 8 else " "
+    widest = max(range(grid.text_columns), key=widths.__getitem__)
+    room = WIDTH - sum(widths) + widths[widest] - len(gap) * (len(widths) - 1)
+    widths[widest] = min(widths[widest], max(room, _MIN_TEXT_WIDTH))
+    lines = []
+    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
+        for number, part in enumerate(textwrap.wrap(row[widest], widths[widest], break_on_hyphens=False) or [""]):
+            cells = [part if at == widest else "" if number else cell for at, cell in enumerate(row)]
+            padded = (cell.ljust(width) if at < grid.text_columns else cell.rjust(width) for at, (cell, width) in enumerate(zip(cells, widths, strict=True)))
+            lines.append(gap.join(padded).rstrip())
+    return "\n".join(lines)
+
+
+def table(run: Run) -> str:
+    title, provenance, grid, legend, notes = summary(run)
+    remarks = "\n".join(paragraph(line, "  ") for line in (legend, *notes) if line)
+    parts = [f"{paragraph(title)}\n{paragraph(provenance)}", aligned(grid), remarks, paragraph(conclusion.sentence(run))]
+    return "\n\n".join(filter(None, parts))
+
+
+def escape_markdown(text: str) -> str:
+    text = re.sub(r"[\\`*\[\]|~$!#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]", r"\\\g<0>", printable(text).replace("&", "&amp;"))
+    # A mention would notify someone when the text is posted to a pull request.
+    return text.replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
+
+
+def markdown_grid(grid: Grid) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    rule = ["---" if at < grid.text_columns else "---:" for at in range(len(grid.headers))]
+    rows = [line("-" if cell == "-" else escape_markdown(cell) for cell in row) for row in (grid.headers, *grid.cells)]
+    return "\n".join([rows[0], line(rule), *rows[1:]])
+
+
+def markdown(run: Run) -> str:
+    title, provenance, grid, legend, notes = summary(run)
+    parts = [
+        f"### {escape_markdown(title)}",
+        escape_markdown(run.description),
+        escape_markdown(provenance),
+        markdown_grid(grid),
+        "\n".join(f"- {escape_markdown(line)}" for line in (legend, *notes) if line),
+        f"**{escape_markdown(conclusion.sentence(run))}**",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value)
+    # A spreadsheet would run it as a formula.
+    return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") else value
+
+
+def to_csv(rows: Sequence[frame.Row]) -> str:
+    buffer, columns = io.StringIO(), frame.columns(rows)
+    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(buffer, lineterminator="\n").writerows([map(_csv_cell, line) for line in lines])
+    return buffer.getvalue().removesuffix("\n")
+
+
+def to_json(rows: Sequence[frame.Row]) -> str:
+    columns = frame.columns(rows)
+    return json.dumps([{column: row.get(column) for column in columns} for row in rows], indent=2)
+
+
+def render(runs: Sequence[Run], form: str) -> str:
+    if form in ("table", "md"):
+        return "\n\n".join(map(table if form == "table" else markdown, runs))
+    return (to_csv if form == "csv" else to_json)([row for run in runs for row in frame.rows(run)])

@@ -1,0 +1,50 @@
+"""A stored result, as users hold it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardbench import store
+from shardbench.record import Run
+from shardbench.report import conclusion, frame, text
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    path: Path
+    record: Run
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One dict per case, as `--format json` prints."""
+        return frame.rows(self.record)
+
+    def summary(self) -> "pandas.DataFrame":
+        return frame.dataframe(self.rows())
+
+    def plot(self) -> "Figure":
+        from shardbench.report import plots
+
+        return plots.overview(self.record)
+
+    def conclusion(self) -> str:
+        return conclusion.sentence(self.record)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the question was answered. Running out of memory is an answer."""
+        statuses = {case.status for case in self.record.cases} - {"unsupported"}
+        return bool(statuses) and statuses <= {"ok", "oom_device", "oom_host"}
+
+    def __repr__(self) -> str:
+        return text.table(self.record)
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a run's folder, or its result.json."""
+    file = store.locate(Path(path).expanduser())
+    return Result(file.parent, store.load(file))

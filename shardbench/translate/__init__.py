@@ -1,0 +1,1 @@
+"""Other libraries' configs to and from scenario keys, on plain dicts."""

@@ -1,0 +1,46 @@
+"""Sizes and durations, read from users and written for them."""
+
+import re
+
+from shardbench.errors import UserError
+
+KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
+_SIZES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": KIB, "mib": MIB, "gib": GIB, "tib": TIB}
+
+
+def parse_bytes(size: str | int) -> int:
+    """Read '40GiB' or '1.5 tb'. An int counts bytes; text needs a unit, since a bare '40' could mean several."""
+    if isinstance(size, int) and size > 0:
+        return size
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?(?:e\d{1,2})?)\s*([a-z]+)", str(size).strip().lower())
+    if not match or match[2] not in _SIZES or not (count := int(float(match[1]) * _SIZES[match[2]])):
+        raise UserError(f"'{size}' is not a size. Give a positive number with a unit, such as 40GiB, 80GB or 512MiB.")
+    return count
+
+
+def byte_unit(size: float) -> tuple[str, int]:
+    return ("GiB", GIB) if size >= GIB else ("MiB", MIB)
+
+
+def format_bytes(size: float | None) -> str:
+    if size is None:
+        return "-"
+    name, unit = byte_unit(abs(size))
+    return f"{size / unit:.{2 if unit == GIB and abs(size) < 100 * GIB else 1}f} {name}"
+
+
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1}f} ms"
+
+
+def format_count(count: float) -> str:
+    for suffix, unit in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= unit * 0.9995:
+            return f"{count / unit:.3g}{suffix}"
+    return f"{count:.3g}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")

@@ -1,0 +1,3 @@
+from shardbench.worker.server import serve
+
+serve()

@@ -1,0 +1,1 @@
+"""One module per backend, each with `setup(job, world, workload) -> Engine`."""

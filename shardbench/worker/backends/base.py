@@ -1,0 +1,124 @@
+"""The one training loop. Backends override its small steps, and never measure."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from shardbench.spec import Job
+from shardbench.worker.ledger import local
+from shardbench.worker.workload import Workload
+from shardbench.worker.world import World
+
+
+class Pacer(Protocol):
+    """What an engine tells the probe."""
+
+    def begin_step(self) -> bool: ...
+    def enter(self, phase: str) -> None: ...
+    def end_step(self, losses: list[Tensor]) -> None: ...
+
+
+def unit_facts(sizes: Sequence[int]) -> dict[str, Any]:
+    """From the parameter count of each thing that is gathered as a whole."""
+    return {"units": len(sizes), "largest_unit_share": max(sizes) / sum(sizes)}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Engine:
+    # For backends that have no mixed precision of their own.
+    needs_autocast = False
+    # For backends whose accumulation is wrong unless only the last micro-batch is reduced.
+    defers_reduction = False
+
+    def __init__(self, job: Job, world: World, workload: Workload, model: nn.Module, optimizer: Any) -> None:
+        self.job, self.world, self.workload, self.model, self.optimizer = job, world, workload, model, optimizer
+        self.scaler = self.make_scaler() if job.precision == "fp16" else None
+        self._scale = self.scaler.get_scale() if self.scaler else None
+        self._norm: Tensor | None = None
+
+    def make_scaler(self) -> Any:
+        return ShardedGradScaler(self.world.device.type)
+
+    def train(self, pacer: Pacer) -> None:
+        while pacer.begin_step():
+            pacer.end_step(self.step(pacer.enter))
+
+    def step(self, enter: Callable[[str], None]) -> list[Tensor]:
+        losses, batches = [], self.workload.batches
+        for batch in batches:
+            is_last = batch is batches[-1]
+            with self.accumulating(is_last):
+                enter("forward")
+                with self._autocast():
+                    loss = self.workload.loss(self.model, batch)
+                enter("backward")
+                self.backward(loss, is_last)
+            losses.append(loss.detach())
+            del loss
+        enter("optimizer")
+        self.update()
+        return losses
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.needs_autocast and self.job.compute_dtype != self.job.master_dtype:
+            return torch.autocast(self.world.device.type, self.workload.compute_dtype)
+        return contextlib.nullcontext()
+
+    def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        return self.model.no_sync() if self.defers_reduction and not is_last else contextlib.nullcontext()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        loss = loss / self.job.grad_accum
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def update(self) -> None:
+        if self.scaler:
+            # Left to a fused optimizer, this would not share an overflow between the ranks.
+            self.scaler.unscale_(self.optimizer)
+        if self.job.grad_clip:
+            self._norm = self.clip(self.job.grad_clip)
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        # Not the optimizer's: under OSS that one leaves other ranks' gradients behind.
+        self.model.zero_grad()
+
+    def clip(self, limit: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+
+    # Asked outside the timed interval.
+
+    def skipped(self) -> bool:
+        if not self.scaler:
+            return False
+        before, self._scale = self._scale, self.scaler.get_scale()
+        return self._scale < before
+
+    def norm_before_clipping(self) -> float | None:
+        return None if self._norm is None else local(self._norm).item()
+
+    def holdings(self) -> dict[str, Iterable[Tensor]]:
+        """Long-lived tensors by role, beyond those that the optimizer shows."""
+        return {"parameters": self.model.parameters()}
+
+    def describe(self) -> dict[str, Any]:
+        """What is in force, read from the live objects."""
+        return {
+            "engine": type(self.model).__name__,
+            "no_sync": self.defers_reduction and self.job.grad_accum > 1,
+            "autocast": isinstance(self._autocast(), torch.autocast),
+            "loss_scaler": type(self.scaler).__name__ if self.scaler else None,
+        } | self.sharding()
+
+    def sharding(self) -> dict[str, Any]:
+        """At least `stage` and `offload`; `unit_facts` where parameters are sharded."""
+        raise NotImplementedError

@@ -1,0 +1,97 @@
+"""DeepSpeed ZeRO."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor
+
+from shardbench.errors import Unsupported
+from shardbench.spec import Job
+from shardbench.translate.deepspeed import to_config
+from shardbench.worker.backends.base import Engine, name_of, unit_facts
+from shardbench.worker.tracker import tensors_in
+from shardbench.worker.workload import Workload
+from shardbench.worker.world import World
+
+
+def sharding_facts(engine: Any) -> dict[str, Any]:
+    stage, zero = int(engine.zero_optimization_stage()), engine.optimizer
+    offloads_optimizer = getattr(zero, "offload_optimizer", False) or getattr(zero, "cpu_offload", False)
+    facts = {
+        "stage": stage,
+        "offload": "all" if getattr(zero, "offload_param", False) else "optimizer" if offloads_optimizer else "none",
+        "gradient_dtype": name_of(engine.get_data_types()[1]),
+        "grad_clip": engine.gradient_clipping() or None,
+        "loss_scaler": "DeepSpeed" if engine.fp16_enabled() else None,
+        "scheduler": type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None,
+        "reduce_bucket_size": int(engine.zero_reduce_bucket_size()) if stage else None,
+    }
+    if stage == 3:
+        facts["max_reuse_distance"] = int(engine.zero_max_reuse_distance())
+        facts |= unit_facts([weight.ds_numel for weight in engine.module.parameters()])
+    return facts
+
+
+def holdings(engine: Any) -> dict[str, Iterable[Tensor]]:
+    zero = engine.optimizer
+    return {
+        "parameters": [getattr(weight, "ds_tensor", weight) for weight in engine.module.parameters()],
+        "gradients": getattr(zero, "grad_partitions_flat_buffers", {}).values(),
+        "communication": tensors_in([bucket.buffer for bucket in getattr(zero, "ipg_buckets", {}).values()]),
+    }
+
+
+class DeepSpeedEngine(Engine):
+    def make_scaler(self) -> None:
+        return None  # the engine scales, divides by the accumulation and clips by itself
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        self.model.backward(loss)
+        if not is_last:
+            self.model.step()
+
+    def update(self) -> None:
+        self.model.step()
+
+    def skipped(self) -> bool:
+        return not self.model.was_step_applied()
+
+    def norm_before_clipping(self) -> float | None:
+        norm = self.model.get_global_grad_norm()
+        return float(norm) if self.job.grad_clip and norm is not None else None
+
+    def holdings(self) -> dict[str, Iterable[Tensor]]:
+        return holdings(self.model)
+
+    def sharding(self) -> dict[str, Any]:
+        return sharding_facts(self.model) | {"deepspeed_config": to_config(self.job)}
+
+
+def require_precision(job: Job) -> None:
+    if job.precision == "fp16" and not get_accelerator().is_fp16_supported():
+        raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
+
+
+def partition(job: Job, workload: Workload, config: dict[str, Any]) -> None:
+    """Build the model, through zero.Init block by block where the stage allows."""
+    for module in [*workload.blocks, workload.model] if job.stage == 3 else [workload.model]:
+        workload.fill(module, workload.compute_dtype)
+        if job.stage == 3:
+            deepspeed.zero.Init(module=module, config_dict_or_path=copy.deepcopy(config))
+
+
+def setup(job: Job, world: World, workload: Workload) -> Engine:
+    require_precision(job)
+    config = to_config(job)
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    partition(job, workload, config)
+    weights = [weight for weight in workload.model.parameters() if weight.requires_grad]
+    # An optimizer that is passed in would override the one in the config.
+    optimizer = None if "optimizer" in config else workload.make_optimizer(weights)
+    engine, optimizer, _, _ = deepspeed.initialize(
+        model=workload.model, model_parameters=weights, optimizer=optimizer, config=config
+    )
+    return DeepSpeedEngine(job, world, workload, engine, optimizer)

@@ -1,0 +1,132 @@
+"""Which storages are alive, how large they are, and what they hold."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+# A storage can serve several purposes; it counts for the first of them in this order.
+ROLES = ("parameters", "optimizer", "gradients", "gathered", "communication", "logits", "activations", "temporaries", "other")
+_PRECEDENCE = {role: index for index, role in enumerate(ROLES)}
+_ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "optimizer": "temporaries"}
+_TIMELINE_POINTS = 120
+
+
+class Block:
+    """One storage. Its role may be learnt long after it was allocated, or freed."""
+
+    __slots__ = ("hollow", "invented", "key", "on_device", "pinned", "role", "size", "sources", "watcher")
+
+    def __init__(self, on_device: bool, role: str) -> None:
+        self.on_device, self.role, self.size, self.key = on_device, role, 0, 0
+        self.sources: Iterable[Block] = ()
+        self.watcher: object = None
+        # Used by the predicted mode alone.
+        self.hollow = self.invented = self.pinned = False
+
+    def label(self, role: str) -> None:
+        if _PRECEDENCE[role] < _PRECEDENCE[self.role]:
+            self.role = role
+            if role == "gradients":
+                # What was joined, summed or cast into a gradient was a gradient already.
+                for source in self.sources:
+                    source.label(role)
+
+
+class Peaks(NamedTuple):
+    host: int
+    device: int
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.is_open = False
+        self.phase = "build"
+        self.blocks: dict[int, Block] = {}
+        # A device block with its change in size, or None with the phase that starts.
+        self._history: list[tuple[Block | None, Any]] = []
+        self._step_start = 0
+        self._live, self._peaks = [0, 0], [0, 0]
+
+    def find(self, tensor: torch.Tensor) -> Block | None:
+        return self.blocks.get(local(tensor).untyped_storage()._cdata)
+
+    def add(self, storage: torch.UntypedStorage, on_device: bool, role: str | None = None) -> Block:
+        block = Block(on_device, role or _ROLE_BY_PHASE.get(self.phase, "other"))
+        size = storage.nbytes()
+        self.attach(block, storage)
+        self.resize(block, size)
+        return block
+
+    def attach(self, block: Block, storage: torch.UntypedStorage) -> None:
+        """Let the block stand for this storage, in place of any before it, until the storage dies."""
+        self.blocks.pop(block.key, None)
+        block.key = storage._cdata
+        block.watcher = weakref.ref(storage, lambda _: self._release(block))
+        self.blocks[block.key] = block
+
+    def _release(self, block: Block) -> None:
+        if self.blocks.pop(block.key, None):
+            self.resize(block, 0)
+
+    def resize(self, block: Block, size: int) -> None:
+        change, block.size, side = size - block.size, size, block.on_device
+        self._live[side] += change
+        if self._live[side] > self._peaks[side]:
+            self._peaks[side] = self._live[side]
+        if side and change:
+            self._history.append((block, change))
+
+    def label(self, role: str, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if block := self.find(tensor):
+                block.label(role)
+
+    def take_peaks(self) -> Peaks:
+        peaks, self._peaks = Peaks(*self._peaks), list(self._live)
+        return peaks
+
+    def begin_step(self) -> None:
+        self._step_start = len(self._history)
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        self._history.append((None, phase))
+
+    def close(self) -> None:
+        self.is_open = False
+        for block in list(self.blocks.values()):
+            block.watcher = None
+        self.blocks.clear()
+        self._history.clear()
+
+    def anatomy(self) -> dict[str, Any]:
+        """The device's bytes by role at the telling moments of the latest step, and their total through it."""
+        held: Counter[str] = Counter()
+        for block, change in self._history[: self._step_start]:
+            if block:
+                held[block.role] += change
+        total = peak = held.total()
+        phase = peak_phase = "forward"
+        moments, totals = {"between_steps": +held, "peak": +held}, [(phase, total)]
+        for block, change in self._history[self._step_start :]:
+            if block is None:
+                phase = change
+                if phase != "forward":
+                    moments["after_forward" if phase == "backward" else "before_update"] = +held
+                continue
+            held[block.role] += change
+            total += change
+            totals.append((phase, total))
+            if total > peak:
+                peak, peak_phase, moments["peak"] = total, phase, +held
+        stride = -(-len(totals) // _TIMELINE_POINTS)
+        timeline = [max(totals[at : at + stride], key=lambda point: point[1]) for at in range(0, len(totals), stride)]
+        return {"moments": moments, "peak_phase": peak_phase, "timeline": timeline}

@@ -1,0 +1,87 @@
+"""Memory meters. Each `read` covers the time since the one before."""
+
+import resource
+import time
+from typing import Protocol
+
+import psutil
+import torch
+
+from shardbench import gpus
+from shardbench.errors import Unsupported
+from shardbench.units import format_bytes
+from shardbench.worker.ledger import Ledger
+
+Values = dict[str, int | None]
+
+
+class Meter(Protocol):
+    # Whether the meter works only while the tracker runs.
+    needs_tracker: bool
+
+    def read(self) -> Values: ...
+
+
+class HostMeter:
+    """This process's peak resident memory, with pages that it shares counted in proportion."""
+
+    _SHARE_REFRESH_SECONDS = 0.5
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._high_water = self._resident = self._others_share = 0
+        self._refreshed = -self._SHARE_REFRESH_SECONDS
+
+    def read(self) -> Values:
+        if time.monotonic() - self._refreshed >= self._SHARE_REFRESH_SECONDS:  # it walks the page tables
+            memory = self._process.memory_full_info()
+            self._others_share, self._refreshed = memory.rss - memory.pss, time.monotonic()
+        high_water = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        resident = self._process.memory_info().rss
+        # The kernel keeps one high-water mark for a process's whole life; below it, only the ends are known.
+        peak = high_water if high_water > self._high_water else max(resident, self._resident)
+        self._high_water, self._resident = high_water, resident
+        return {"host_peak_bytes": max(peak, resident) - self._others_share}
+
+
+class TensorMeter:
+    """Live tensor bytes on CPU ranks. Resident memory would miss buffers that are allocated and never touched."""
+
+    needs_tracker = True
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._host = ledger, HostMeter()
+
+    def read(self) -> Values:
+        peak = self._ledger.take_peaks().device if self._ledger.is_open else None
+        return {"peak_allocated_bytes": peak} | self._host.read()
+
+
+def gpu_uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
+class CudaMeter:
+    needs_tracker = False
+
+    def __init__(self, limit: int | None) -> None:
+        self._uuid, self._host, self._retries = gpu_uuid(torch.cuda.current_device()), HostMeter(), 0
+        self._reset = torch.cuda.reset_peak_memory_stats
+        # DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase.
+        torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
+        if limit is not None:
+            total = torch.cuda.mem_get_info()[1]
+            if limit > total:
+                raise Unsupported(f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(limit)}.")
+            torch.cuda.set_per_process_memory_fraction(limit / total)
+
+    def read(self) -> Values:
+        stats = torch.cuda.memory_stats()
+        self._reset()
+        retries, self._retries = stats.get("num_alloc_retries", 0) - self._retries, stats.get("num_alloc_retries", 0)
+        return {
+            "peak_allocated_bytes": stats.get("allocated_bytes.all.peak"),
+            "peak_reserved_bytes": stats.get("reserved_bytes.all.peak"),
+            "allocator_retries": retries,
+            "device_used_bytes": gpus.used_bytes(self._uuid),
+        } | self._host.read()

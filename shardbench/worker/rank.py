@@ -1,0 +1,60 @@
+"""One rank, from start to end: enter the world, set up, train, report."""
+
+import importlib
+import os
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardbench.errors import Unsupported, UserError
+from shardbench.events import RankFiles, Reporter
+from shardbench.record import Status
+from shardbench.spec import Job
+from shardbench.support import worker_module
+from shardbench.worker.probe import Probe
+from shardbench.worker.workload import Workload
+from shardbench.worker.world import enter_world
+
+# Libraries outside torch's allocator report exhaustion as a plain RuntimeError.
+_DEVICE_FULL = re.compile(r"CUDA (error: |failure \d* ?')?out of memory|CUBLAS_STATUS_ALLOC_FAILED", re.IGNORECASE)
+_HOST_FULL = re.compile(r"can't allocate memory|Cannot allocate memory|std::bad_alloc")
+
+
+def _classify(error: BaseException) -> tuple[Status, str]:
+    text = " ".join(str(error).split())
+    if isinstance(error, Unsupported):
+        return "unsupported", text
+    if isinstance(error, MemoryError) or _HOST_FULL.search(text):
+        return "oom_host", "Out of host memory"
+    if isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(text):
+        request = re.search(r"Tried to allocate ([\d.]+ \w+)", text)
+        return "oom_device", "Out of GPU memory" + (f" asking for {request[1]}" if request else "")
+    return "crashed", text if isinstance(error, UserError) else f"{type(error).__name__}: {text[:400]}"
+
+
+def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
+    backend = importlib.import_module(worker_module(job))
+    world = enter_world(job, rendezvous)
+    reporter.emit("facts", facts={"node": world.node, "threads": torch.get_num_threads()})
+    with Probe(job, world, reporter) as probe:
+        workload = Workload(job, world, probe.enter)
+        probe.watch(workload)
+        engine = backend.setup(job, world, workload)
+        probe.measure(engine)
+    # Leaving early could cut a connection under a peer that is still receiving.
+    world.barrier()
+
+
+def main(job: dict[str, Any], folder: str, rendezvous: str) -> int:
+    reporter = Reporter(RankFiles(Path(folder), int(os.environ["RANK"])))
+    try:
+        train(Job.model_validate(job), reporter, rendezvous)
+    except BaseException as error:
+        status, message = _classify(error)
+        reporter.emit("error", status=status, message=message)
+        traceback.print_exc()
+        return 1
+    return 0

@@ -1,0 +1,84 @@
+"""Questions that the launcher asks before any rank starts. Each is answered in a child of the fork server."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardbench.errors import UserError
+from shardbench.spec import ModelFacts, Options
+from shardbench.worker import models
+from shardbench.worker.blueprint import Blueprint
+from shardbench.worker.meters import gpu_uuid
+
+
+def devices() -> list[dict[str, Any]]:
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    return [
+        {"name": device.name, "memory_bytes": device.total_memory, "uuid": gpu_uuid(index)}
+        for index, device in enumerate(found)
+    ]
+
+
+def _flops_per_token(blueprint: Blueprint, length: int) -> int | None:
+    """Forward and backward, counted as in the PaLM paper. Unknown where a token skips part of the weights."""
+    config, model = blueprint.config.get_text_config(), blueprint.model
+    if blueprint.config.is_encoder_decoder or any(weight.dim() > 2 for weight in model.parameters()):
+        return None
+    multiplied = sum(
+        weight.numel()
+        for module in model.modules()
+        for weight in module.parameters(recurse=False)
+        if weight.dim() == 2 and not isinstance(module, nn.Embedding)
+    )
+    return 6 * multiplied + 12 * len(blueprint.blocks) * config.hidden_size * length
+
+
+def _facts(options: Options) -> ModelFacts:
+    try:
+        blueprint = Blueprint(options, online=True)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"Cannot build the model: {type(error).__name__}: {models.first_line(error)} Check its settings."
+        ) from error
+    model, config = blueprint.model, blueprint.config
+    if isinstance(options.model, dict):
+        models.refuse_unread_keys(options.model, config, model)
+    if (limit := models.max_length(config, model)) and options.seq_len > limit:
+        raise UserError(
+            f"seq_len is {options.seq_len}, but the model has only {limit} positions. Try --set seq_len={limit}."
+        )
+    return ModelFacts(
+        name=models.display_name(options),
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        trainable_parameters=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        hidden_size=config.get_text_config().hidden_size,
+        vocab_size=config.get_text_config().vocab_size,
+        flops_per_token=_flops_per_token(blueprint, options.seq_len),
+    )
+
+
+def describe_models(options: list[dict[str, Any]]) -> dict[str, Any]:
+    """The facts of each model, and the modules that building them imported, for the server to preload."""
+    before = set(sys.modules)
+    facts = [_facts(Options.model_validate(settings)).model_dump() for settings in options]
+    imported = [name for name in sys.modules if name not in before and name.startswith(("transformers.", "peft"))]
+    return {"facts": facts, "modules": imported}
+
+
+def fetch_weights(options: dict[str, Any]) -> None:
+    """Download once, so that the ranks need no network."""
+    models.pretrained_weights(Options.model_validate(options), online=True)
+
+
+def main(task: str, answer: str, **arguments: Any) -> None:
+    try:
+        reply = {"value": globals()[task](**arguments)}
+    except UserError as error:
+        reply = {"error": str(error)}
+    Path(answer).write_text(json.dumps(reply))
