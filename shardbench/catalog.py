@@ -44,6 +44,8 @@ def is_builtin(file: Path) -> bool:
 
 def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make a relative model path mean the same from any working directory."""
+    if isinstance(cases := settings.get("cases"), dict):
+        settings = settings | {"cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}}
     model = settings.get("model")
     if isinstance(model, str) and model and _is_dir(path := folder / Path(model).expanduser()):
         return settings | {"model": str(path.resolve())}

@@ -19,12 +19,9 @@ class Tolerance(NamedTuple):
 
 
 # docs/method.md has the calibration.
-TOLERANCES = {
-    "fp32": Tolerance(loss=1e-5, progress=2e-3, norm=2e-3),
-    "fp16": Tolerance(loss=1e-3, progress=0.04, norm=0.03),
-    "bf16": Tolerance(loss=3e-3, progress=0.08, norm=0.08),
-    "pure-bf16": Tolerance(loss=3e-3, progress=0.15, norm=0.08),
-}
+FP32 = Tolerance(loss=1e-5, progress=2e-3, norm=2e-3)
+SAME_ROUNDING = Tolerance(loss=5e-4, progress=0.05, norm=0.02)
+OTHER_ROUNDING = Tolerance(loss=5e-3, progress=0.2, norm=0.08)
 # Rounding errors grow chaotically once the loss has collapsed on a repeated batch, so later steps prove nothing.
 COMPARED_STEPS = 5
 # The scenario keys that decide the first loss and gradient, and those that also decide the later losses.
@@ -126,8 +123,17 @@ def _norms(launch: Launch) -> tuple[float | None, float | None]:
     return applied, (update and update.norm_before_clipping) or None
 
 
+def _tolerance(first: Case, second: Case) -> Tolerance:
+    if first.job.precision == "fp32":
+        return FP32
+    facts = [measures.effective(case) for case in (first, second)]
+    same_kernels = all(facts[0].get(key) == facts[1].get(key) for key in ("autocast", "attention"))
+    # ZeRO-3 rounds once more where it adds a bias, which shows only when biases are not zero.
+    return SAME_ROUNDING if same_kernels and first.settings.get("weights") == "random" else OTHER_ROUNDING
+
+
 def _difference(first: Case, second: Case, one: Launch, other: Launch) -> str | None:
-    tolerance, same_update = TOLERANCES[first.job.precision], _same_update(first, second)
+    tolerance, same_update = _tolerance(first, second), _same_update(first, second)
     same_clip = first.settings.get("grad_clip") == second.settings.get("grad_clip")
     ours, theirs = ([loss or 0.0 for loss in measures.losses(launch)] for launch in (one, other))
     moved = 0.0

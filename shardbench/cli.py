@@ -92,6 +92,40 @@ def run(
     raise typer.Exit(code)
 
 
+@app.command()
+def predict(
+    scenario: Scenario,
+    backends: Backends = None,
+    ranks: Ranks = None,
+    settings: Settings = None,
+    vary: Vary = None,
+    repeats: Repeats = None,
+    gpu_memory: GpuMemory = None,
+    out: Out = Path("results"),
+    form: Format = "table",
+    timeout: Timeout = None,
+) -> None:
+    """Predict GPU memory with no GPU: run, with --mode predicted."""
+    run(scenario, backends, ranks, "predicted", settings, vary, repeats, gpu_memory, out, form, timeout)
+
+
+@app.command()
+def validate(
+    scenario: Scenario = "validation",
+    minutes: Annotated[float, typer.Option(min=0.1, max=10_000, help="Stop after this long, and keep what finished.")] = 8.5,
+    out: Out = Path("results"),
+    form: Format = "table",
+) -> None:
+    """Predict each case, measure it emulated on one GPU, and print the prediction's error."""
+    from shardbench import validation
+
+    form = _choice(form, TEXT_FORMATS)
+    predicted, measured = validation.run_both(scenario, minutes * 60, out)
+    _notice(f"Saved in {predicted.path} and {measured.path}\n")
+    print(validation.render(predicted.record, measured.record, form))
+    raise typer.Exit(0 if measured.ok else 1)
+
+
 @app.command("list")
 def list_scenarios() -> None:
     """List the built-in scenarios, and those in ./scenarios."""

@@ -42,12 +42,12 @@ def is_done(files: RankFiles) -> bool:
 
 
 def _rank(number: int, events: Sequence[dict[str, Any]]) -> Rank:
-    fields: dict[str, Any] = {"rank": number, "steps": [], "notes": []}
+    fields: dict[str, Any] = {"rank": number, "steps": []}
     for event in events:
         if event["event"] == "facts":
             fields |= event["facts"]
-        elif event["event"] in ("step", "note"):
-            fields[event["event"] + "s"].append(event[event["event"]])
+        elif event["event"] == "step":
+            fields["steps"].append(event["step"])
     return Rank.model_validate(redact(fields))
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +23,21 @@ _PRELOADED = ("shardbench.worker.rank", "shardbench.worker.survey", "torch._dyna
 
 class ServerLost(Exception):
     pass
+
+
+def loopback_variables(rank: int, ranks: int) -> dict[str, str]:
+    """torchrun's variables, for one node whose sockets stay on loopback."""
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        # The ranks meet through a file; DeepSpeed only wants to see these.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
 
 
 class ForkServer:
@@ -88,25 +105,38 @@ class ForkServer:
         self._exit_codes.update(self._ask("poll"))
         return [self._exit_codes.get(pid) for pid in pids]
 
-    def forget(self, pids: Iterable[int]) -> None:
+    def signal(self, pids: Sequence[int], number: int) -> None:
+        for pid, code in zip(pids, self.exit_codes(pids), strict=True):
+            if code is None:  # not reaped, so the number is still this child's
+                os.kill(pid, number)
+
+    def end(self, pids: Sequence[int]) -> None:
+        """A child has nothing to save, and once it is reaped its GPU memory is free for the next."""
+        self.signal(pids, signal.SIGKILL)
+        deadline = time.monotonic() + 60
+        while None in self.exit_codes(pids) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        for lock in self.scratch.glob("extensions/*/lock"):
+            lock.unlink()
         for pid in pids:
             self._exit_codes.pop(pid, None)
 
-    def call(self, task: str, **arguments: Any) -> Any:
-        """Run a task of worker/survey.py in a child, and return its answer."""
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        answer, log = folder / "answer.json", folder / "log"
+    def call(self, task: str, ranks: int = 1, timeout: float = math.inf, **arguments: Any) -> Any:
+        """Run a task of worker/survey.py in children, and return the first one's answer."""
+        folder, deadline = Path(tempfile.mkdtemp(dir=self.scratch)), time.monotonic() + timeout
+        log, arguments = folder / "log", {"task": task, "folder": str(folder), **arguments}
         try:
-            pid = self.spawn("survey:main", {"task": task, "answer": str(answer), **arguments}, log, {})
-            while (code := self.exit_codes([pid])[0]) is None:
+            pids = [self.spawn("survey:main", arguments, log, loopback_variables(rank, ranks)) for rank in range(ranks)]
+            while None in (codes := self.exit_codes(pids)) and not any(codes) and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 2)
+            self.end(pids)
         except ServerLost as error:
             raise UserError(f"{error} Run `shardbench doctor` to check the installation.") from None
-        self.forget([pid])
-        if code:
+        if set(codes) != {0}:
             last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise UserError(f"Preparing the run failed with code {code}. {last} Run `shardbench doctor`.")
-        reply = json.loads(answer.read_text())
+            cause = f"ended with code {next(filter(None, codes))}" if any(codes) else f"took over {timeout:.0f} s"
+            raise UserError(f"A check before the run {cause}. {last} Check the installation with `shardbench doctor`.")
+        reply = json.loads((folder / "answer-0.json").read_text())
         if "error" in reply:
             raise UserError(reply["error"])
         return reply["value"]

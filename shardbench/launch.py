@@ -13,7 +13,7 @@ import psutil
 from shardbench import collect
 from shardbench.environment import usable_cores
 from shardbench.events import Position, RankFiles
-from shardbench.forks import POLL_SECONDS, ForkServer, ServerLost
+from shardbench.forks import ForkServer, ServerLost, loopback_variables
 from shardbench.record import Launch
 from shardbench.spec import Job, Mode
 from shardbench.support import worker_module
@@ -37,19 +37,8 @@ def prepare(server: ForkServer, mode: Mode, jobs: Sequence[Job], model_modules: 
 
 
 def rank_variables(job: Job, rank: int) -> dict[str, str]:
-    """torchrun's variables, for one node whose sockets stay on loopback."""
-    return {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(job.ranks),
-        "LOCAL_WORLD_SIZE": str(job.ranks),
-        # The ranks meet through a file; DeepSpeed only wants to see these.
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // min(job.ranks, 8))),
-    }
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // min(job.ranks, 8)))
+    return loopback_variables(rank, job.ranks) | {"OMP_NUM_THREADS": threads}
 
 
 class Running:
@@ -86,15 +75,15 @@ class Running:
             if any(codes) or not all(map(collect.is_done, ended)):
                 self._failed = now
         if None not in codes or (self._failed is not None and now - self._failed > _GRACE_SECONDS):
-            self._kill()
+            self._server.end(self.pids)
             return self._outcome(collect.Ending(codes, oom_killed=collect.oom_kill_count() > self._oom_kills))
         self._note_progress(now)
         if now - self._moved <= self._allowed_silence():
             return None
         stopped = [rank for rank, pid in enumerate(self.pids) if _is_stopped(pid)]
-        self._signal(signal.SIGUSR1)  # each rank writes its stacks to its log
+        self._server.signal(self.pids, signal.SIGUSR1)  # each rank writes its stacks to its log
         time.sleep(0.3)
-        self._kill()
+        self._server.end(self.pids)
         return self._outcome(collect.Ending(codes, silent_seconds=now - self._moved, stopped=stopped))
 
     def _note_progress(self, now: float) -> None:
@@ -112,22 +101,6 @@ class Running:
         if all(position.step > 1 and position.phase in _STEP_PHASES for position in self.positions):
             return max(MIN_STEP_SILENCE_SECONDS, STEP_SILENCE_FACTOR * self._slowest_step)
         return SETUP_SILENCE_SECONDS
-
-    def _signal(self, number: int) -> None:
-        for pid, code in zip(self.pids, self._server.exit_codes(self.pids), strict=True):
-            if code is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-
-    def _kill(self) -> None:
-        """A rank has nothing to save, and once it is reaped its GPU memory is free for the next launch."""
-        self._signal(signal.SIGKILL)
-        deadline = time.monotonic() + 60
-        while None in self._server.exit_codes(self.pids) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        self._server.forget(self.pids)
-        for lock in self._server.scratch.glob("extensions/*/lock"):
-            lock.unlink()
 
     def interrupted(self) -> Launch:
         """The outcome after Ctrl-C, once the server has been closed."""

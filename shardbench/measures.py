@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean, median
 from typing import Any
 
-from shardbench.record import Anatomy, Case, Launch, Rank, Reading
+from shardbench.record import Anatomy, Case, Fit, Launch, Rank, Reading
 
 
 def _largest(values: Iterable[int | None]) -> int | None:
@@ -135,6 +135,10 @@ def anatomy(case: Case) -> Anatomy | None:
     """The traced step of the worst rank."""
     traced = [rank for rank in trusted_ranks(case) if rank.anatomy]
     return max(traced, key=lambda rank: rank_peak(rank) or 0).anatomy if traced else None
+
+
+def fit(case: Case) -> Fit | None:
+    return next((rank.fit for launch in completed(case) for rank in launch.ranks), None)
 
 
 def components(case: Case) -> dict[str, int]:

@@ -25,6 +25,13 @@ class Draft(NamedTuple):
     varied: dict[str, Any]
 
 
+class Variant(NamedTuple):
+    """One of a scenario's named cases."""
+
+    name: str | None
+    settings: Mapping[str, Any]
+
+
 def _split(assignment: str, flag: str) -> tuple[str, str]:
     key, equals, text = assignment.partition("=")
     if not equals or not text.strip() or not all(key.strip().split(".")):
@@ -69,24 +76,55 @@ def override(settings: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str
     return merge(settings, catalog.anchor(dict(update), Path()))
 
 
-def expand(base: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Sequence[Any]]) -> list[Draft]:
+def _named_cases(base: Mapping[str, Any]) -> list[Variant]:
+    cases = base.get("cases")
+    if cases is None:
+        return [Variant(None, {})]
+    if not isinstance(cases, dict) or not cases or not all(isinstance(own, dict) for own in cases.values()):
+        raise UserError("cases must map each case's name to its own settings, such as 'one unit: {wrap: root}'.")
+    return [Variant(name, own) for name, own in cases.items()]
+
+
+def _combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     for key, values in vary.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise UserError(f"Give a list of values to vary {key} over.")
     if math.prod(map(len, vary.values())) > MAX_CASES:
         raise UserError(f"--vary makes more than {MAX_CASES} combinations. Vary fewer keys or values.")
+    return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
+
+
+def _drafts(base: Mapping[str, Any], variant: Variant, settings: Mapping[str, Any], varied: dict[str, Any]) -> list[Draft]:
+    own = override(base, variant.settings)
+    merged = override(own, settings)
+    for key, value in varied.items():
+        merged = override(merged, nest(key, value))
+    scenario = validate(Scenario, merged)
+    # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
+    varied = varied | {key: getattr(scenario, key) for key in varied.keys() & Scenario.model_fields.keys() - {"model"}}
+    suffix = "".join(f" {key}={show(value)}" for key, value in varied.items() if key != "backends")
+    backends = list(dict.fromkeys(scenario.backends))
+    if "backends" in variant.settings:
+        # A case that names its backends is about them, so --backends selects among cases instead of changing one.
+        named = validate(Scenario, own).backends
+        backends = [backend for backend in named if backend in backends]
+        if len(named) == 1:
+            return [Draft(f"{variant.name}{suffix}", backend, scenario, varied) for backend in backends]
+    label = f" {variant.name}" if variant.name else ""
+    return [Draft(backend + label + suffix, backend, scenario, varied) for backend in backends]
+
+
+def expand(base: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Sequence[Any]]) -> list[Draft]:
+    """Later sources win: the scenario, a named case, the command line, then the varied keys."""
+    variants, combinations = _named_cases(base), _combinations(vary)
+    base = {key: value for key, value in base.items() if key != "cases"}
     drafts: dict[str, Draft] = {}
-    for combination in itertools.product(*vary.values()):
-        varied = dict(zip(vary, combination, strict=True))
-        merged = override(base, settings)
-        for key, value in varied.items():
-            merged = override(merged, nest(key, value))
-        scenario = validate(Scenario, merged)
-        # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
-        varied |= {key: getattr(scenario, key) for key in varied.keys() & Scenario.model_fields.keys() - {"model"}}
-        suffix = "".join(f" {key}={show(value)}" for key, value in varied.items() if key != "backends")
-        for backend in scenario.backends:
-            drafts[backend + suffix] = Draft(backend + suffix, backend, scenario, varied)
+    for varied, variant in itertools.product(combinations, variants):
+        drafts |= {draft.name: draft for draft in _drafts(base, variant, settings, varied)}
+        if len(drafts) > MAX_CASES:
+            raise UserError(f"That makes more than {MAX_CASES} cases. Vary fewer keys or values.")
+    if not drafts:
+        raise UserError("None of the scenario's cases uses those backends. Leave out --backends.")
     return list(drafts.values())
 
 

@@ -15,6 +15,8 @@ METHOD = 1
 Status = Literal[
     "ok", "oom_device", "oom_host", "killed", "timeout", "crashed", "invalid", "unsupported", "interrupted"
 ]
+# What memory is used for. A storage that serves several purposes counts for the first.
+ROLES = ("parameters", "optimizer", "gradients", "gathered", "communication", "logits", "activations", "temporaries", "other")
 OUT_OF_MEMORY = ("oom_device", "oom_host")
 
 
@@ -66,6 +68,13 @@ class Anatomy(Stored):
     collectives: dict[str, Collective]
 
 
+class Fit(Stored):
+    """A prediction held against --gpu-memory."""
+
+    verdict: Literal["fits", "tight", "does not fit"]
+    overflow_phase: str | None = None
+
+
 class Rank(Stored):
     rank: int
     node: int = 0
@@ -75,6 +84,7 @@ class Rank(Stored):
     effective: dict[str, Any] = {}
     update: Update | None = None
     anatomy: Anatomy | None = None
+    fit: Fit | None = None
     notes: list[str] = []
 
 

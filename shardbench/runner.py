@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from shardbench import checks, environment, gpus, launch, measures, store
+from shardbench.capacity import outside_allocator
 from shardbench.catalog import Entry
 from shardbench.errors import UserError
 from shardbench.forks import POLL_SECONDS, ForkServer, ServerLost
@@ -16,6 +17,7 @@ from shardbench.progress import Display
 from shardbench.record import Case, Launch, Run
 from shardbench.spec import Job
 from shardbench.support import why_unsupported
+from shardbench.units import format_bytes
 
 
 class Interrupted(KeyboardInterrupt):
@@ -59,10 +61,22 @@ def _judge_alone(case: Case, job: Job) -> None:
         case.status, case.reason = "unsupported", reason
     elif failed:
         case.status, case.reason = failed.status, failed.failure.reason if failed.failure else None
+        if job.mode == "predicted" and failed.status == "crashed":
+            versions = environment.package_versions()
+            case.reason = (
+                f"{case.reason} If mode cpu or gpu runs this case, the tracer cannot follow it on torch "
+                f"{versions.get('torch')}; docs/prediction.md lists the releases that are known to work."
+            )
     elif not completed:
         case.status, case.reason = "interrupted", "The run ended before this case finished."
     elif fault := next(filter(None, (checks.own_fault(job, found) for found in completed)), None):
         case.status, case.reason = "invalid", fault
+    elif job.gpu_memory and (fit := measures.fit(case)) and fit.overflow_phase:
+        case.status = "oom_device"
+        case.reason = (
+            f"Predicted to overflow {format_bytes(job.gpu_memory)} in the {fit.overflow_phase} phase, allowing for "
+            f"fragmentation and {format_bytes(outside_allocator(job.ranks))} outside torch's allocator."
+        )
     else:
         case.status, case.reason = "ok", None
 

@@ -105,6 +105,7 @@ class ModelFacts(Frozen):
     name: str
     parameters: int
     trainable_parameters: int
+    block_parameters: int
     hidden_size: int
     vocab_size: int | None = None
     flops_per_token: int | None = None

@@ -13,6 +13,8 @@ def _deepspeed_limit(job: Job) -> str | None:
         return "DeepSpeed offloads only at stage 1 or higher."
     if job.precision == "pure-bf16" and job.stage == 0:
         return "DeepSpeed keeps bf16 master weights only at stage 1 or higher."
+    if job.precision == "pure-bf16" and job.offload != "none" and job.optimizer_kernel != "deepspeed":
+        return "DeepSpeed offloads bf16 master weights only to its own Adam; try optimizer_kernel=deepspeed."
     return None
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardbench import measures, stats
 from shardbench.gpus import peak_flops
-from shardbench.record import Case, Run
+from shardbench.record import ROLES, Case, Run
 
 if TYPE_CHECKING:
     import pandas
@@ -27,6 +27,7 @@ def row(run: Run, case: Case) -> Row:
     tokens_per_second = measures.tokens_per_step(case) / seconds if seconds else None
     completed = measures.completed(case)
     losses = (measures.losses(completed[0]) if completed else []) or [None]
+    traced, parts = measures.anatomy(case), measures.components(case)
     values = {
         "case": case.name,
         "backend": case.backend,
@@ -50,6 +51,10 @@ def row(run: Run, case: Case) -> Row:
         "device_used_bytes": measures.training_peak(case, "device_used_bytes"),
         "allocator_retries": measures.allocator_retries(case),
         "skipped_steps": measures.skipped_steps(case),
+        "fit": fit.verdict if (fit := measures.fit(case)) and measures.trusted(case) else None,
+        "collectives": traced and sum(totals.count for totals in traced.collectives.values()),
+        "collective_bytes": traced and sum(totals.bytes for totals in traced.collectives.values()),
+        **{f"{role}_bytes": parts.get(role, 0) if parts else None for role in ROLES},
         "launches": len(completed),
         "sharded": case.ranks > 1 and case.backend != "ddp" and case.settings.get("stage") != 0,
         "tuning": case.job.tuning,

@@ -42,6 +42,7 @@ _COLUMNS = {
     "tokens/s": _plain("tokens_per_second", format_count),
     "MFU": _plain("mfu", "{:.0%}".format),
     "loss": _plain("final_loss", "{:.4f}".format),
+    "fit": _plain("fit", str),
 }
 
 
@@ -53,6 +54,7 @@ def _legend(run: Run, headers: list[str]) -> str:
         "host": "tensors of one node" if mode == "predicted" else "one node",
         "step": f"{labels.TIME.get(mode, mode)}; slowest rank, 95% interval over launches",
         "loss": "last step",
+        "fit": f"in {format_bytes(run.cases[0].settings.get('gpu_memory'))}, tight if within 10%",
     }
     return " ".join(f"{header}: {meanings[header]}." for header in headers if meanings.get(header))
 

@@ -8,6 +8,7 @@ from shardbench.errors import UserError
 from shardbench.spec import WEIGHT_DECAY, Job
 
 ZERO = "zero_optimization"
+DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 
 
 def _scaled_sizes(job: Job) -> dict[str, int]:
@@ -45,16 +46,19 @@ def _work(job: Job) -> dict[str, Any]:
 
 
 def _matched(job: Job) -> dict[str, Any]:
-    sizes = _scaled_sizes(job)
-    # With any reuse distance, the last layers stay gathered after forward, and a small model never reshards.
-    zero = sizes | {"stage3_max_reuse_distance": 0} if job.stage == 3 else {"reduce_bucket_size": sizes["reduce_bucket_size"]}
+    zero = {key: size for key, size in _scaled_sizes(job).items() if job.stage == 3 or not key.startswith("stage3")}
+    if job.stage == 3:
+        # With any reuse distance, the last layers stay gathered after forward.
+        zero["stage3_max_reuse_distance"] = 0
+        # The prefetcher runs ahead into backward until it meets this cap. The FSDPs hold two blocks.
+        zero["stage3_max_live_parameters"] = min(2 * job.facts.block_parameters, DEFAULT_MAX_LIVE_PARAMETERS)
     config: dict[str, Any] = {
         ZERO: zero,
         # It synchronises the device twice a step.
         "timers": {"throughput": {"enabled": False}},
     }
     if job.precision == "fp16":
-        # torch's GradScaler, which the other backends use, moves the scale this way.
+        # The other backends move the scale as torch's GradScaler does.
         config["fp16"] = {"hysteresis": 1, "loss_scale_window": 2000}
     if job.precision != "fp32":
         # The other backends compute every layer in 16 bits.

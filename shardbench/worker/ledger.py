@@ -3,25 +3,27 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-# A storage can serve several purposes; it counts for the first of them in this order.
-ROLES = ("parameters", "optimizer", "gradients", "gathered", "communication", "logits", "activations", "temporaries", "other")
+from shardbench.record import ROLES
+
 _PRECEDENCE = {role: index for index, role in enumerate(ROLES)}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "optimizer": "temporaries"}
 _TIMELINE_POINTS = 120
+# Where a storage is. On CPU ranks, every tensor counts as on the device.
+HOST, FIRST_DEVICE = 0, 1
 
 
 class Block:
     """One storage. Its role may be learnt long after it was allocated, or freed."""
 
-    __slots__ = ("hollow", "invented", "key", "on_device", "pinned", "role", "size", "sources", "watcher")
+    __slots__ = ("hollow", "invented", "key", "pinned", "place", "role", "size", "sources", "watcher")
 
-    def __init__(self, on_device: bool, role: str) -> None:
-        self.on_device, self.role, self.size, self.key = on_device, role, 0, 0
+    def __init__(self, place: int, role: str) -> None:
+        self.place, self.role, self.size, self.key = place, role, 0, 0
         self.sources: Iterable[Block] = ()
         self.watcher: object = None
         # Used by the predicted mode alone.
@@ -36,11 +38,6 @@ class Block:
                     source.label(role)
 
 
-class Peaks(NamedTuple):
-    host: int
-    device: int
-
-
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -53,13 +50,14 @@ class Ledger:
         # A device block with its change in size, or None with the phase that starts.
         self._history: list[tuple[Block | None, Any]] = []
         self._step_start = 0
-        self._live, self._peaks = [0, 0], [0, 0]
+        self._live: Counter[int] = Counter()
+        self._peaks: Counter[int] = Counter()
 
     def find(self, tensor: torch.Tensor) -> Block | None:
         return self.blocks.get(local(tensor).untyped_storage()._cdata)
 
-    def add(self, storage: torch.UntypedStorage, on_device: bool, role: str | None = None) -> Block:
-        block = Block(on_device, role or _ROLE_BY_PHASE.get(self.phase, "other"))
+    def add(self, storage: torch.UntypedStorage, place: int, role: str | None = None) -> Block:
+        block = Block(place, role or _ROLE_BY_PHASE.get(self.phase, "other"))
         size = storage.nbytes()
         self.attach(block, storage)
         self.resize(block, size)
@@ -77,11 +75,11 @@ class Ledger:
             self.resize(block, 0)
 
     def resize(self, block: Block, size: int) -> None:
-        change, block.size, side = size - block.size, size, block.on_device
-        self._live[side] += change
-        if self._live[side] > self._peaks[side]:
-            self._peaks[side] = self._live[side]
-        if side and change:
+        change, block.size, place = size - block.size, size, block.place
+        live = self._live[place] = self._live[place] + change
+        if live > self._peaks[place]:
+            self._peaks[place] = live
+        if change and place != HOST:
             self._history.append((block, change))
 
     def label(self, role: str, tensors: Iterable[torch.Tensor]) -> None:
@@ -89,8 +87,9 @@ class Ledger:
             if block := self.find(tensor):
                 block.label(role)
 
-    def take_peaks(self) -> Peaks:
-        peaks, self._peaks = Peaks(*self._peaks), list(self._live)
+    def take_peaks(self) -> Counter[int]:
+        """By place, since the last call."""
+        peaks, self._peaks = self._peaks, self._live.copy()
         return peaks
 
     def begin_step(self) -> None:

@@ -2,24 +2,31 @@
 
 import resource
 import time
-from typing import Protocol
+from typing import Any
 
 import psutil
 import torch
 
 from shardbench import gpus
+from shardbench.capacity import allocator_capacity
 from shardbench.errors import Unsupported
+from shardbench.spec import Job
 from shardbench.units import format_bytes
-from shardbench.worker.ledger import Ledger
+from shardbench.worker.ledger import FIRST_DEVICE, Ledger
 
 Values = dict[str, int | None]
 
 
-class Meter(Protocol):
+class Meter:
     # Whether the meter works only while the tracker runs.
     needs_tracker: bool
 
-    def read(self) -> Values: ...
+    def read(self) -> Values:
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        """What else it knows, once the last step has run."""
+        return {}
 
 
 class HostMeter:
@@ -44,7 +51,7 @@ class HostMeter:
         return {"host_peak_bytes": max(peak, resident) - self._others_share}
 
 
-class TensorMeter:
+class TensorMeter(Meter):
     """Live tensor bytes on CPU ranks. Resident memory would miss buffers that are allocated and never touched."""
 
     needs_tracker = True
@@ -53,7 +60,7 @@ class TensorMeter:
         self._ledger, self._host = ledger, HostMeter()
 
     def read(self) -> Values:
-        peak = self._ledger.take_peaks().device if self._ledger.is_open else None
+        peak = self._ledger.take_peaks()[FIRST_DEVICE] if self._ledger.is_open else None
         return {"peak_allocated_bytes": peak} | self._host.read()
 
 
@@ -61,19 +68,22 @@ def gpu_uuid(index: int) -> str:
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
-class CudaMeter:
+class CudaMeter(Meter):
     needs_tracker = False
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, job: Job) -> None:
         self._uuid, self._host, self._retries = gpu_uuid(torch.cuda.current_device()), HostMeter(), 0
         self._reset = torch.cuda.reset_peak_memory_stats
         # DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase.
         torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
-        if limit is not None:
-            total = torch.cuda.mem_get_info()[1]
-            if limit > total:
-                raise Unsupported(f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(limit)}.")
-            torch.cuda.set_per_process_memory_fraction(limit / total)
+        if job.gpu_memory:
+            room, total = allocator_capacity(job.gpu_memory, job.ranks), torch.cuda.mem_get_info()[1]
+            if room > total:
+                raise Unsupported(
+                    f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
+                    "try --mode predicted."
+                )
+            torch.cuda.set_per_process_memory_fraction(room / total)
 
     def read(self) -> Values:
         stats = torch.cuda.memory_stats()

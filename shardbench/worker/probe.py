@@ -34,7 +34,7 @@ class Probe:
     def __init__(self, job: Job, world: World, reporter: Reporter) -> None:
         self._job, self._world, self._reporter = job, world, reporter
         self._tracker, self._ledger = world.tracker, world.tracker.ledger
-        self._has_values = job.mode != "predicted"
+        self._has_values = world.has_values
         self._measured_steps = job.warmup + job.steps if self._has_values else INSPECTED_STEPS
         self._extra_steps = INSPECTED_STEPS if job.trace and not world.meter.needs_tracker else 0
         self._attempted = self._applied = self._skips_in_a_row = 0
@@ -74,6 +74,8 @@ class Probe:
                 self._readback.phase = phase
             if self._ledger.is_open:
                 self._ledger.enter(phase)
+                if phase == "optimizer":
+                    self._label_holdings()
         self._reporter.move(phase)
 
     def _close_phase(self) -> None:
@@ -142,6 +144,10 @@ class Probe:
             self._applied += 1
             self._report_milestones()
 
+    def _label_holdings(self) -> None:
+        for role, tensors in self._engine.holdings().items():
+            self._ledger.label(role, tensors)
+
     def _report_milestones(self) -> None:
         assert self._readback
         if self._applied == 1:
@@ -156,12 +162,12 @@ class Probe:
             self._reporter.emit("facts", facts={"effective": effective, "update": update})
             self._readback.remove()
         if self._ledger.is_open:
-            for role, tensors in self._engine.holdings().items():
-                self._ledger.label(role, tensors)
+            self._label_holdings()
             if self._applied in (INSPECTED_STEPS, self._measured_steps + INSPECTED_STEPS):
                 anatomy = self._ledger.anatomy() | {"collectives": self._tracker.collectives}
                 self._reporter.emit("facts", facts={"anatomy": anatomy})
                 if self._has_values:
                     self._tracker.stop()
         if self._applied == self._measured_steps:
+            self._reporter.emit("facts", facts=self._world.meter.facts() | {"notes": sorted(self._tracker.assumptions)})
             self._reporter.emit("done")

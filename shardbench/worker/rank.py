@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def _classify(error: BaseException) -> tuple[Status, str]:
 
 
 def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
+    # torch 2.13 would print this for each of DeepSpeed's and fairscale's collectives, and so slow their steps.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is (deprecated|a private function)", FutureWarning)
     backend = importlib.import_module(worker_module(job))
     world = enter_world(job, rendezvous)
     reporter.emit("facts", facts={"node": world.node, "threads": torch.get_num_threads()})

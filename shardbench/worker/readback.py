@@ -21,12 +21,6 @@ def dtype_name(dtypes: set[torch.dtype]) -> str | None:
     return "+".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)) or None
 
 
-def _stepped(optimizer: Optimizer) -> list[Tensor]:
-    if hasattr(optimizer, "optim"):
-        return []  # fairscale's OSS, which steps an inner optimizer that is seen by itself
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
-
-
 def _state(optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
     return tensors_in([list(optimizer.state.get(weight, {}).values()) for weight in weights])
 
@@ -77,8 +71,14 @@ class Readback:
         self._calls[self.phase] += 1
         self._dtypes["compute"].update(tensor.dtype for tensor in tensors_in(output)[:1])
 
+    def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
+        # fairscale's OSS steps an inner optimizer, which is seen by itself.
+        if self.phase == "shard" or hasattr(optimizer, "optim"):
+            return []
+        return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
     def _before_update(self, optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
-        if not (weights := _stepped(optimizer)):
+        if not (weights := self._stepped(optimizer)):
             return
         group = optimizer.param_groups[0]
         own_kernel = "deepspeed" if type(optimizer).__module__.startswith("deepspeed") else "default"
@@ -105,7 +105,7 @@ class Readback:
         return block is not None and block.role == "temporaries"
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if not (weights := _stepped(optimizer)):
+        if not (weights := self._stepped(optimizer)):
             return
         state = _state(optimizer, weights)
         self._ledger.label("optimizer", state)

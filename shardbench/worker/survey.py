@@ -1,11 +1,15 @@
 """Questions that the launcher asks before any rank starts. Each is answered in a child of the fork server."""
 
 import json
+import os
+import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardbench.errors import UserError
@@ -13,6 +17,7 @@ from shardbench.spec import ModelFacts, Options
 from shardbench.worker import models
 from shardbench.worker.blueprint import Blueprint
 from shardbench.worker.meters import gpu_uuid
+from shardbench.worker.world import claim_gpu, join_group
 
 
 def devices() -> list[dict[str, Any]]:
@@ -57,6 +62,7 @@ def _facts(options: Options) -> ModelFacts:
         name=models.display_name(options),
         parameters=sum(weight.numel() for weight in model.parameters()),
         trainable_parameters=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        block_parameters=max(sum(weight.numel() for weight in block.parameters()) for block in blueprint.blocks or [model]),
         hidden_size=config.get_text_config().hidden_size,
         vocab_size=config.get_text_config().vocab_size,
         flops_per_token=_flops_per_token(blueprint, options.seq_len),
@@ -76,9 +82,22 @@ def fetch_weights(options: dict[str, Any]) -> None:
     models.pretrained_weights(Options.model_validate(options), online=True)
 
 
-def main(task: str, answer: str, **arguments: Any) -> None:
+def time_all_reduce(on_gpu: bool, rendezvous: str) -> tuple[int, float]:
+    device = claim_gpu() if on_gpu else torch.device("cpu")
+    join_group("nccl" if on_gpu else "gloo", rendezvous)
+    data, times = torch.zeros((64 if on_gpu else 4) << 20, device=device), []
+    for _ in range(6):
+        started = time.perf_counter()
+        dist.all_reduce(data)
+        data[0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    dist.barrier()
+    return data.nbytes, statistics.median(times[1:])
+
+
+def main(task: str, folder: str, **arguments: Any) -> None:
     try:
         reply = {"value": globals()[task](**arguments)}
     except UserError as error:
         reply = {"error": str(error)}
-    Path(answer).write_text(json.dumps(reply))
+    Path(folder, f"answer-{os.environ['RANK']}.json").write_text(json.dumps(reply))

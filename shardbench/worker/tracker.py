@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardbench.worker.ledger import Block, Ledger
+from shardbench.worker.ledger import FIRST_DEVICE, HOST, Block, Ledger
 
 aten = torch.ops.aten
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -60,6 +60,11 @@ def collective_name(op: Any) -> str | None:
     return next((name for fragment, name in _COLLECTIVES.items() if fragment in op.__name__), None)
 
 
+def _node_name() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
+
+
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
     """For our own look at tensors, which is no part of the work."""
@@ -72,6 +77,7 @@ class Tracker(TorchDispatchMode):
         super().__init__()
         self.ledger = ledger or Ledger()
         self.collectives: dict[str, dict[str, int]] = {}
+        self.assumptions: set[str] = set()
         # Tokens and vocabulary size, which mark a tensor as logits.
         self.logits_shape: tuple[int, int] | None = None
         self._device_type = device_type
@@ -119,11 +125,11 @@ class Tracker(TorchDispatchMode):
     def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         blocks = [self._known(tensor) for tensor in inputs]
-        node = torch._C._current_autograd_node() if op in _ACCUMULATORS else None
+        accumulates = op in _ACCUMULATORS and _node_name().endswith("AccumulateGrad")
         for tensor, block in zip(inputs, blocks, strict=True):
             if block and isinstance(tensor, torch.nn.Parameter):
                 block.label("gathered")  # unless it proves to be the copy that stays
-            if block and node is not None and node.name().endswith("AccumulateGrad"):
+            if block and accumulates:
                 block.label("gradients")
         if name := collective_name(op):
             return self._observe_collective(name, op, args, kwargs, inputs)
@@ -142,7 +148,7 @@ class Tracker(TorchDispatchMode):
         storage = tensor.untyped_storage()
         block = self.ledger.blocks.get(storage._cdata)
         if block is None and self._joins_late and tensor.is_cuda:
-            return self.ledger.add(storage, on_device=True, role="other")
+            return self.ledger.add(storage, FIRST_DEVICE, role="other")
         return block
 
     def _enter_output(self, op: Any, tensor: Tensor, inputs: list[Tensor], blocks: list[Block | None]) -> None:
@@ -154,6 +160,8 @@ class Tracker(TorchDispatchMode):
         if op is not _FROM_PYTHON and None in blocks and any(storage is given.untyped_storage() for given in inputs):
             return  # written in place, and never ours
         block = self.enter_storage(tensor, blocks)
+        if self.ledger.phase == "backward" and _node_name().endswith("AccumulateGrad"):
+            block.label("communication")  # made by a backend's hook on a finished gradient
         if op in _MERGERS:
             if self.ledger.phase == "backward":
                 block.sources = [source for source in blocks if source]
@@ -169,7 +177,7 @@ class Tracker(TorchDispatchMode):
 
         Counting such a sum as in place keeps tied embeddings from costing one gradient too many.
         """
-        if len(inputs) != 2 or torch.is_grad_enabled() or torch._C._current_autograd_node() is None:
+        if len(inputs) != 2 or torch.is_grad_enabled() or not _node_name():
             return False
         first, second = inputs
         uses = first._use_count() + torch._C._storage_Use_Count(first.untyped_storage()._cdata)
@@ -193,7 +201,7 @@ class Tracker(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def enter_storage(self, tensor: Tensor, input_blocks: list[Block | None]) -> Block:
-        return self.ledger.add(tensor.untyped_storage(), tensor.device.type == self._device_type)
+        return self.ledger.add(tensor.untyped_storage(), FIRST_DEVICE if tensor.device.type == self._device_type else HOST)
 
     def communicate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._device_type != "cpu" or op.namespace != "c10d":

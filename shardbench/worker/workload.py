@@ -24,7 +24,7 @@ class Workload(Blueprint):
         self.compute_dtype: torch.dtype = getattr(torch, job.compute_dtype)
         self.master_dtype: torch.dtype = getattr(torch, job.master_dtype)
         self._names = {self.weight(name): name for name in self.places}
-        if job.weights == "pretrained" and job.mode != "predicted":
+        if job.weights == "pretrained" and world.has_values:
             self._use_pretrained()
         for module in self.model.modules():
             for attribute, buffer in module.named_buffers(recurse=False):

@@ -9,8 +9,12 @@ import torch.distributed as dist
 
 from shardbench.errors import Unsupported
 from shardbench.spec import Job
-from shardbench.worker import cpu_standins
+from shardbench.worker import cpu_standins, lone_group
 from shardbench.worker.meters import CudaMeter, Meter, TensorMeter
+from shardbench.worker.tracing import cuda_kernels, cuda_stub
+from shardbench.worker.tracing.device import DeviceLedger, PredictedMeter
+from shardbench.worker.tracing.hollow import HollowTracker
+from shardbench.worker.tracing.placement import Placement
 from shardbench.worker.tracker import Tracker
 
 # The launcher notices silence much sooner, and knows whom to blame.
@@ -24,6 +28,7 @@ class World:
     device: torch.device
     meter: Meter
     tracker: Tracker
+    has_values: bool = True
 
     @property
     def node(self) -> int:
@@ -34,11 +39,12 @@ class World:
             torch.cuda.synchronize()
 
     def barrier(self) -> None:
-        dist.barrier()
+        if dist.get_backend() != "fake":
+            dist.barrier()
         self.synchronize()
 
     def generator(self, seed: int) -> torch.Generator | None:
-        return torch.Generator(self.device).manual_seed(seed)
+        return torch.Generator(self.device).manual_seed(seed) if self.has_values else None
 
 
 def join_group(backend: str, rendezvous: str) -> tuple[int, int]:
@@ -61,16 +67,39 @@ def _cpu_world(job: Job, rendezvous: str) -> World:
     return World(*join_group("gloo", rendezvous), torch.device("cpu"), TensorMeter(tracker.ledger), tracker)
 
 
-def _gpu_world(job: Job, rendezvous: str) -> World:
+def _needs_host_collectives(job: Job) -> bool:
+    """FSDP2 reduces the norm of offloaded gradients on the host."""
+    return job.backend == "fsdp2" and job.offload != "none"
+
+
+def _cuda_world(job: Job, rendezvous: str) -> World:
     device = claim_gpu()
     if job.compute_dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Unsupported(f"{torch.cuda.get_device_name()} has no bf16 arithmetic; try precision=fp16.")
-    # FSDP2 reduces the norm and the overflow flag of offloaded gradients on the host.
-    backend = "cuda:nccl,cpu:gloo" if job.backend == "fsdp2" and job.offload != "none" else "nccl"
-    return World(*join_group(backend, rendezvous), device, CudaMeter(job.gpu_memory), Tracker("cuda"))
+    if job.mode == "emulated":
+        lone_group.join(job.ranks)
+    else:
+        join_group("cuda:nccl,cpu:gloo" if _needs_host_collectives(job) else "nccl", rendezvous)
+    return World(dist.get_rank(), job.ranks, device, CudaMeter(job), Tracker("cuda"))
+
+
+def _predicted_world(job: Job, rendezvous: str) -> World:
+    if job.attention not in (None, "eager", "sdpa"):
+        raise Unsupported(f"{job.attention} cannot be traced; attention=sdpa keeps nearly the same tensors.")
+    lone_group.join(job.ranks)
+    ledger = DeviceLedger(job)
+    tracker = HollowTracker(ledger, _needs_host_collectives(job))
+    cuda_stub.install(ledger)
+    cuda_kernels.install_autocast()
+    # It stays on for the rest of the process.
+    Placement(tracker, cuda_kernels.ROUTES).__enter__()
+    return World(0, job.ranks, torch.device("cuda", 0), PredictedMeter(job, ledger), tracker, has_values=False)
+
+
+_WORLDS = {"gpu": _cuda_world, "emulated": _cuda_world, "cpu": _cpu_world, "predicted": _predicted_world}
 
 
 def enter_world(job: Job, rendezvous: str) -> World:
     # OpenMP read its variable before the fork, so the count is set again.
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
-    return {"cpu": _cpu_world, "gpu": _gpu_world}[job.mode](job, rendezvous)
+    return _WORLDS[job.mode](job, rendezvous)

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from shardbench.spec import Job
 from shardbench.worker.ledger import local
+from shardbench.worker.loss_scaler import LossScaler
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import World
 
@@ -39,12 +39,8 @@ class Engine:
 
     def __init__(self, job: Job, world: World, workload: Workload, model: nn.Module, optimizer: Any) -> None:
         self.job, self.world, self.workload, self.model, self.optimizer = job, world, workload, model, optimizer
-        self.scaler = self.make_scaler() if job.precision == "fp16" else None
-        self._scale = self.scaler.get_scale() if self.scaler else None
+        self.scaler = LossScaler(world.device) if job.precision == "fp16" else None
         self._norm: Tensor | None = None
-
-    def make_scaler(self) -> Any:
-        return ShardedGradScaler(self.world.device.type)
 
     def train(self, pacer: Pacer) -> None:
         while pacer.begin_step():
@@ -75,19 +71,14 @@ class Engine:
         return self.model.no_sync() if self.defers_reduction and not is_last else contextlib.nullcontext()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        loss = loss / self.job.grad_accum
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        (loss * ((self.scaler.scale if self.scaler else 1) / self.job.grad_accum)).backward()
 
     def update(self) -> None:
         if self.scaler:
-            # Left to a fused optimizer, this would not share an overflow between the ranks.
-            self.scaler.unscale_(self.optimizer)
-        if self.job.grad_clip:
-            self._norm = self.clip(self.job.grad_clip)
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
+            self.scaler.unscale(self.model.parameters())
+        if not self.skipped():
+            if self.job.grad_clip:
+                self._norm = self.clip(self.job.grad_clip)
             self.optimizer.step()
         # Not the optimizer's: under OSS that one leaves other ranks' gradients behind.
         self.model.zero_grad()
@@ -95,13 +86,10 @@ class Engine:
     def clip(self, limit: float) -> Tensor:
         return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
-    # Asked outside the timed interval.
-
     def skipped(self) -> bool:
-        if not self.scaler:
-            return False
-        before, self._scale = self._scale, self.scaler.get_scale()
-        return self._scale < before
+        return self.scaler is not None and self.scaler.overflowed
+
+    # Asked outside the timed interval.
 
     def norm_before_clipping(self) -> float | None:
         return None if self._norm is None else local(self._norm).item()
@@ -116,7 +104,6 @@ class Engine:
             "engine": type(self.model).__name__,
             "no_sync": self.defers_reduction and self.job.grad_accum > 1,
             "autocast": isinstance(self._autocast(), torch.autocast),
-            "loss_scaler": type(self.scaler).__name__ if self.scaler else None,
         } | self.sharding()
 
     def sharding(self) -> dict[str, Any]:

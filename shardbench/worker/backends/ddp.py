@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from shardbench.spec import Job
@@ -20,19 +19,20 @@ class DDPEngine(Engine):
         return {"stage": 0, "offload": "none"}
 
 
+def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """torch's compression hooks do the same, but refuse gloo for bf16 and fail on a lone rank's group."""
+    gradients = bucket.buffer()
+    narrow = gradients.to(dtype).div_(dist.get_world_size())
+    return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: gradients.copy_(narrow))
+
+
 def replicate(job: Job, world: World, workload: Workload) -> DistributedDataParallel:
     matched = job.tuning == "matched"
     # By default DDP keeps each gradient twice, and broadcasts buffers before every forward, as no other backend does.
     options = {"gradient_as_bucket_view": True, "broadcast_buffers": False} if matched else {}
     model = DistributedDataParallel(workload.fill(workload.model), **options)
     if matched and job.compute_dtype != job.master_dtype:
-        compress = default_hooks.fp16_compress_hook if job.precision == "fp16" else default_hooks.bf16_compress_hook
-
-        # Under its own name, DDP accepts the bf16 hook only with NCCL, though gloo can reduce bf16 too.
-        def reduce_in_compute_dtype(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-            return compress(group, bucket)
-
-        model.register_comm_hook(None, reduce_in_compute_dtype)
+        model.register_comm_hook(workload.compute_dtype, _reduce_in)
     return model
 
 

@@ -1,8 +1,12 @@
 """DeepSpeed ZeRO."""
 
+import contextlib
 import copy
+import importlib
+import os
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
@@ -25,12 +29,12 @@ def sharding_facts(engine: Any) -> dict[str, Any]:
         "offload": "all" if getattr(zero, "offload_param", False) else "optimizer" if offloads_optimizer else "none",
         "gradient_dtype": name_of(engine.get_data_types()[1]),
         "grad_clip": engine.gradient_clipping() or None,
-        "loss_scaler": "DeepSpeed" if engine.fp16_enabled() else None,
         "scheduler": type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None,
         "reduce_bucket_size": int(engine.zero_reduce_bucket_size()) if stage else None,
     }
     if stage == 3:
         facts["max_reuse_distance"] = int(engine.zero_max_reuse_distance())
+        facts["max_live_parameters"] = int(engine.zero_max_live_parameters())
         facts |= unit_facts([weight.ds_numel for weight in engine.module.parameters()])
     return facts
 
@@ -39,14 +43,15 @@ def holdings(engine: Any) -> dict[str, Iterable[Tensor]]:
     zero = engine.optimizer
     return {
         "parameters": [getattr(weight, "ds_tensor", weight) for weight in engine.module.parameters()],
-        "gradients": getattr(zero, "grad_partitions_flat_buffers", {}).values(),
+        "gradients": tensors_in(
+            [list(getattr(zero, name, {}).values()) for name in ("grad_partitions_flat_buffers", "averaged_gradients")]
+        ),
         "communication": tensors_in([bucket.buffer for bucket in getattr(zero, "ipg_buckets", {}).values()]),
     }
 
 
 class DeepSpeedEngine(Engine):
-    def make_scaler(self) -> None:
-        return None  # the engine scales, divides by the accumulation and clips by itself
+    """DeepSpeed scales the loss, divides it by the accumulation and clips by itself."""
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.model.backward(loss)
@@ -75,6 +80,12 @@ def require_precision(job: Job) -> None:
         raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
 
 
+def _skip_loading_the_compiler() -> None:
+    """Every engine imports Muon, whose torch.compile decorators would spend a second loading a compiler."""
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), contextlib.suppress(ImportError):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
 def partition(job: Job, workload: Workload, config: dict[str, Any]) -> None:
     """Build the model, through zero.Init block by block where the stage allows."""
     for module in [*workload.blocks, workload.model] if job.stage == 3 else [workload.model]:
@@ -86,6 +97,8 @@ def partition(job: Job, workload: Workload, config: dict[str, Any]) -> None:
 def setup(job: Job, world: World, workload: Workload) -> Engine:
     require_precision(job)
     config = to_config(job)
+    if "optimizer" not in config:
+        _skip_loading_the_compiler()
     deepspeed.init_distributed(auto_mpi_discovery=False)
     partition(job, workload, config)
     weights = [weight for weight in workload.model.parameters() if weight.requires_grad]
@@ -94,4 +107,8 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
     engine, optimizer, _, _ = deepspeed.initialize(
         model=workload.model, model_parameters=weights, optimizer=optimizer, config=config
     )
+    # At stage 0 in 16 bits DeepSpeed takes a step on zero gradients to allocate Adam's state, which shrinks the
+    # updates that follow.
+    if job.stage == 0:
+        engine.basic_optimizer.state.clear()
     return DeepSpeedEngine(job, world, workload, engine, optimizer)

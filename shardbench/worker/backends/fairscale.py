@@ -15,6 +15,13 @@ from shardbench.worker.backends.ddp import replicate
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import World
 
+_MATCHED = {
+    # By default it casts buffers too, rotary tables among them.
+    "buffer_dtype": torch.float32,
+    # One reduction per unit, as in torch. The default bucket costs 50 MiB however small the model is.
+    "bucket_cap_mb": 0,
+}
+
 
 class FullyShardedEngine(Engine):
     def clip(self, limit: float) -> Tensor:
@@ -47,12 +54,11 @@ def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
         FullyShardedDataParallel,
         mixed_precision=mixed,
         compute_dtype=workload.compute_dtype,
-        # By default it casts buffers too, rotary tables among them.
-        buffer_dtype=torch.float32 if job.tuning == "matched" else None,
         # On one rank it would leave a 16-bit gradient on an fp32 weight, which the optimizer refuses.
         fp32_reduce_scatter=mixed and world.size == 1,
         move_params_to_cpu=offload,
         compute_device=world.device,
+        **(_MATCHED if job.tuning == "matched" else {}),
     )
     model = workload.wrap_units(wrapper, torch.device("cpu") if offload else None)
     engine = FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))

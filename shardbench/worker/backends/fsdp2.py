@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -25,10 +24,6 @@ def sharding_facts(model: nn.Module) -> dict[str, Any]:
 
 
 class FSDP2Engine(Engine):
-    def make_scaler(self) -> Any:
-        # DTensor shares the overflow flag between the ranks.
-        return torch.amp.GradScaler(self.world.device.type)
-
     def sharding(self) -> dict[str, Any]:
         return sharding_facts(self.model)
 
