@@ -1,20 +1,22 @@
 """Run one model under DeepSpeed ZeRO, fairscale FSDP and torch FSDP, and compare memory and step time fairly."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardbench.errors import UserError
 
 if TYPE_CHECKING:
-    from shardbench.api import Result, load, run
+    from shardbench.api import run
+    from shardbench.forks import ForkServer
+    from shardbench.result import Result, compare, load
 
 __version__ = "0.1.0"
-__all__ = ["Result", "UserError", "load", "run"]
+__all__ = ["ForkServer", "Result", "UserError", "compare", "load", "run"]
+_MODULES = {"run": "api", "ForkServer": "forks", "Result": "result", "compare": "result", "load": "result"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, because `--help`, every rank and every pytest run in the environment import this package.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardbench' has no attribute {name!r}")
-    from shardbench import api
-
-    return getattr(api, name)
+    return getattr(importlib.import_module(f"shardbench.{_MODULES[name]}"), name)

@@ -13,8 +13,6 @@ from shardbench.progress import Display
 from shardbench.result import Result, load
 from shardbench.units import parse_bytes
 
-__all__ = ["Result", "load", "run"]
-
 MAX_REPEATS = 1000
 
 

@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 
 TEXT_FORMATS = ("table", "md", "csv", "json")
+REPORT_FORMATS = (*TEXT_FORMATS, "html", "github-benchmark", "pytest-benchmark")
+_RESULT_HELP = "A run's folder, or its result.json."
 Scenario = Annotated[
     str, typer.Argument(metavar="SCENARIO", help="A built-in name, a YAML file, a Hugging Face model id or a folder.")
 ]
@@ -107,6 +109,79 @@ def predict(
 ) -> None:
     """Predict GPU memory with no GPU: run, with --mode predicted."""
     run(scenario, backends, ranks, "predicted", settings, vary, repeats, gpu_memory, out, form, timeout)
+
+
+@app.command()
+def report(
+    results: Annotated[list[Path], typer.Argument(metavar="RESULT...", help=_RESULT_HELP)],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the figures and pages go.")] = None,
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help=", ".join(REPORT_FORMATS))] = "table",
+) -> None:
+    """Draw the figures of stored results, and print or export their table."""
+    from shardbench.report import exports, text
+    from shardbench.result import load
+
+    form, loaded = _choice(form, REPORT_FORMATS), list(map(load, results))
+    runs = [result.record for result in loaded]
+    # Drawing takes seconds, so a caller who only asks for an export is spared it.
+    if out is None and form == "table":
+        out = loaded[0].path / "report" if len(loaded) == 1 else Path("report")
+    if out is not None or form == "html":
+        from shardbench.report import bundle
+
+        page = bundle.build(runs, out)
+    if out is not None:
+        _notice(f"Figures, report.html, report.md and summary.csv are in {out}\n")
+    exporters = {"github-benchmark": exports.github_benchmark, "pytest-benchmark": exports.pytest_benchmark}
+    print(page if form == "html" else exporters[form](runs) if form in exporters else text.render(runs, form))
+
+
+@app.command()
+def explain(
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help=_RESULT_HELP)],
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="table or md.")] = "table",
+) -> None:
+    """Say where the memory went, why the cases differ, and what to try."""
+    from shardbench.report.explain import render
+    from shardbench.result import load
+
+    print(render(load(result).record, _choice(form, ("table", "md"))))
+
+
+@app.command()
+def compare(
+    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help=_RESULT_HELP)],
+    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help=_RESULT_HELP)],
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on an inconclusive result too.")] = False,
+    memory_threshold: Annotated[str, typer.Option(metavar="PERCENT", help="Memory growth that is allowed.")] = "1%",
+    time_threshold: Annotated[str, typer.Option(metavar="PERCENT", help="Slowdown that is allowed.")] = "5%",
+    form: Format = "table",
+) -> None:
+    """Gate a result against a baseline: exit 1 if memory or step time regressed."""
+    from shardbench import result
+    from shardbench.units import parse_share
+
+    form = _choice(form, TEXT_FORMATS)
+    comparison = result.compare(
+        baseline, candidate, memory_threshold=parse_share(memory_threshold), time_threshold=parse_share(time_threshold)
+    )
+    print(comparison.render(form))
+    if comparison.verdict == "inconclusive" and not strict:
+        _notice("The result is inconclusive, which passes. --strict makes it fail.")
+    raise typer.Exit(1 if comparison.regressed or (strict and comparison.inconclusive) else 0)
+
+
+@app.command()
+def dashboard(
+    results: Annotated[Path, typer.Argument(metavar="RESULTS_DIR", help="A folder that holds runs' folders.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the site goes.")],
+) -> None:
+    """Build a static site that shows the history of a folder of results."""
+    from shardbench.report.dashboard import build
+
+    for message in build(results, out):
+        _notice(f"Skipped: {message}")
+    print(out / "index.html")
 
 
 @app.command()

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardbench import store
+from shardbench import gate, store
 from shardbench.record import Run
-from shardbench.report import conclusion, frame, text
+from shardbench.report import conclusion, explain, frame, text
+from shardbench.report.comparison import Comparison
 
 if TYPE_CHECKING:
     import pandas
@@ -34,6 +35,15 @@ class Result:
     def conclusion(self) -> str:
         return conclusion.sentence(self.record)
 
+    def explain(self) -> str:
+        return explain.render(self.record)
+
+    def figures(self) -> "dict[str, Figure]":
+        """Every figure of the report, by name."""
+        from shardbench.report import figures
+
+        return figures.draw_all(self.record)
+
     @property
     def ok(self) -> bool:
         """Whether the question was answered. Running out of memory is an answer."""
@@ -43,8 +53,26 @@ class Result:
     def __repr__(self) -> str:
         return text.table(self.record)
 
+    def _repr_html_(self) -> str:
+        from shardbench.report import html
+
+        return html.fragment(self.record)
+
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Open a run's folder, or its result.json."""
     file = store.locate(Path(path).expanduser())
     return Result(file.parent, store.load(file))
+
+
+def compare(
+    baseline: Result | str | os.PathLike[str],
+    candidate: Result | str | os.PathLike[str],
+    *,
+    memory_threshold: float = gate.MEMORY_THRESHOLD,
+    time_threshold: float = gate.TIME_THRESHOLD,
+) -> Comparison:
+    """Gate the candidate against the baseline. Thresholds are shares: 0.05 is 5%."""
+    before, after = (result if isinstance(result, Result) else load(result) for result in (baseline, candidate))
+    judgement = gate.compare(before.record, after.record, memory_threshold, time_threshold)
+    return Comparison(**vars(judgement), candidate=after.record)

@@ -61,6 +61,7 @@ class Options(Frozen):
     stage: Annotated[Literal[0, 1, 2, 3], Number] = 3
     offload: Annotated[Literal["none", "optimizer", "all"], WordOrNone] = "none"
     wrap: Literal["block", "root"] | int = "block"
+    init: Annotated[Literal["deferred", "eager", "rank0"], Word] = "deferred"
     dropout: Annotated[float, Field(ge=0, lt=1), Number] | None = None
     learning_rate: Annotated[float, Field(gt=0), Number] = 1e-4
     grad_clip: Annotated[Annotated[float, Field(gt=0), Number] | None, Unset] = None

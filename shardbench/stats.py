@@ -52,6 +52,13 @@ def welch_ratio(baseline: Sequence[float], candidate: Sequence[float]) -> Ratio 
     return Ratio(math.exp(shift), math.exp(shift - margin), math.exp(shift + margin), p_value)
 
 
+def launches_needed(baseline: Sequence[float], candidate: Sequence[float], shift: float) -> int:
+    """Roughly how many launches a side would show a shift of the logarithms this large, or rule it out."""
+    spread = sum(variance(map(math.log, values)) for values in (baseline, candidate))
+    # 2.8 standard errors: a 5% test that succeeds four times in five.
+    return max(5, len(candidate) + 1, math.ceil(spread * (2.8 / max(shift, 1e-3)) ** 2))
+
+
 def holm(p_values: Sequence[float], level: float = 0.05) -> list[bool]:
     """Which tests stay significant once the chance of any false alarm among them is held to `level`."""
     significant = [False] * len(p_values)

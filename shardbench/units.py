@@ -18,8 +18,15 @@ def parse_bytes(size: str | int) -> int:
     return count
 
 
+def parse_share(text: str) -> float:
+    """Read '5%'. The sign is required, since a bare 0.5 could mean half or half a percent."""
+    if not (match := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)\s*%|0", text.strip())):
+        raise UserError(f"'{text}' is not a percentage. Write it with its sign, such as 5% or 0.5%.")
+    return float(match[1] or 0) / 100
+
+
 def byte_unit(size: float) -> tuple[str, int]:
-    return ("GiB", GIB) if size >= GIB else ("MiB", MIB)
+    return ("GiB", GIB) if size >= GIB else ("MiB", MIB) if size >= MIB else ("KiB", KIB)
 
 
 def format_bytes(size: float | None) -> str:

@@ -53,7 +53,7 @@ def errors(predicted: Run, measured: Run) -> list[frame.Row]:
 def render(predicted: Run, measured: Run, form: str) -> str:
     rows, mode = errors(predicted, measured), labels.mode(measured)
     if form in ("csv", "json"):
-        return text.to_csv(rows) if form == "csv" else text.to_json(rows)
+        return text.export(form, rows)
     cells = [
         [
             row["case"],
@@ -72,4 +72,4 @@ def render(predicted: Run, measured: Run, form: str) -> str:
         else "No case was measured."
     )
     title = f"Peak allocated memory, predicted against {labels.provenance(measured)}"
-    return "\n\n".join([text.paragraph(title), (text.aligned if form == "table" else text.markdown_grid)(grid), verdict])
+    return text.document(form, [title], grid, [], verdict)

@@ -3,13 +3,11 @@
 import io
 import textwrap
 import warnings
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from shardbench.errors import UserError
 from shardbench.record import Run
 from shardbench.report import labels
 from shardbench.report.palette import FAILURE
@@ -50,7 +48,9 @@ def one_row_per_case(panel: Axes, run: Run) -> None:
     panel.grid(axis="x", color="0.9")
 
 
-def annotate_row(panel: Axes, row: int, x: float, text: str, failed: bool = False) -> None:
+def annotate_row(panel: Axes, row: int, x: float, figure: str, status: str) -> None:
+    failed = status != "ok"
+    text = ", ".join(filter(None, [figure, literal(status) * failed]))
     style: dict[str, Any] = {"color": FAILURE, "fontweight": "bold"} if failed else {}
     panel.annotate(text, (x, row), (4, 0), textcoords="offset points", va="center", fontsize=8.5, **style)
 
@@ -61,11 +61,3 @@ def render(figure: Figure, form: str, dpi: int = 160) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format=form, dpi=dpi, metadata={"Date": None} if form == "svg" else None)
     return buffer.getvalue()
-
-
-def write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another folder with --out.") from None

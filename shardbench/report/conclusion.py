@@ -19,6 +19,13 @@ def _work(case: Case) -> dict[str, str]:
     return {key: json.dumps(settings.get(key), sort_keys=True) for key in WORK_KEYS}
 
 
+def by_work(cases: Sequence[Case]) -> list[list[Case]]:
+    groups: dict[tuple[str, ...], list[Case]] = {}
+    for case in cases:
+        groups.setdefault(tuple(_work(case).values()), []).append(case)
+    return list(groups.values())
+
+
 def _setting(case: Case) -> str:
     ranks = case.ranks
     unsharded = " (unsharded)" if ranks == 1 else ""
@@ -74,13 +81,10 @@ def sentence(run: Run) -> str:
     answered = [case for case in run.cases if case.status in ("ok", *OUT_OF_MEMORY)]
     if not answered:
         return "No case finished, so there is nothing to compare."
-    works = [_work(case) for case in answered]
-    groups: dict[tuple[str, ...], list[Case]] = {}
-    for case, work in zip(answered, works, strict=True):
-        groups.setdefault(tuple(work.values()), []).append(case)
+    works, groups = [_work(case) for case in answered], by_work(answered)
     if len(groups) == 1:
         return _group_sentence(answered)
     differing = join([key for key in works[0] if len({work[key] for work in works}) > 1])
-    comparable = [group for group in groups.values() if len(group) > 1]
+    comparable = [group for group in groups if len(group) > 1]
     across = f"Cases that differ in {differing} do different work, so no winner is named among them."
     return " ".join([across, *map(_group_sentence, comparable if len(comparable) <= _MAX_GROUPS else ())])

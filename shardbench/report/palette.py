@@ -7,3 +7,20 @@ FAILURE = "#D55E00"
 
 def colour(backend: str) -> str:
     return _BACKENDS.get(backend, "#56B4E9")
+
+
+# Paul Tol's muted palette, so that a component is never mistaken for a backend.
+_COMPONENTS = {
+    "parameters": "#332288",
+    "gradients": "#88CCEE",
+    "optimizer": "#44AA99",
+    "gathered": "#882255",
+    "communication": "#CC6677",
+    "activations": "#DDCC77",
+    "logits": "#999933",
+    "temporaries": "#117733",
+}
+
+
+def component_colour(role: str) -> str:
+    return _COMPONENTS.get(role, "#BBBBBB")

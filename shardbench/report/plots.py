@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from shardbench.files import write
 from shardbench.record import Run
 from shardbench.report import canvas, frame, labels
 from shardbench.report.palette import colour
@@ -24,16 +25,16 @@ def _memory_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
     ends = [max(row["peak_allocated_bytes"] or 0, row["peak_reserved_bytes"] or 0) for row in rows]
     label, unit = memory_axis(run, max(ends))
     for at, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        peak, reserved, failed = row["peak_allocated_bytes"], row["peak_reserved_bytes"], row["status"] != "ok"
+        peak, reserved = row["peak_allocated_bytes"], row["peak_reserved_bytes"]
         if reserved:
             panel.barh(at, reserved / unit, 0.62, color=colour(row["backend"]), alpha=0.25)
         if peak:
             panel.barh(at, peak / unit, 0.62, color=colour(row["backend"]))
-        words = [format_bytes(peak)] if peak else []
-        canvas.annotate_row(panel, at, end / unit, ", ".join(words + [row["status"]] * failed), failed)
+        figures = [format_bytes(size) for size in (peak, reserved if row["status"] == "ok" else None) if size]
+        canvas.annotate_row(panel, at, end / unit, " / ".join(figures), row["status"])
     has_reserved = any(row["peak_reserved_bytes"] for row in rows)
-    panel.set_xlabel(label.replace(")", "); pale: reserved", 1) if has_reserved else label)
-    panel.set_xlim(0, 1.3 * max(ends) / unit or 1)
+    panel.set_xlabel(label.replace(")", "), allocated / reserved (pale)", 1) if has_reserved else label)
+    panel.set_xlim(0, (1.5 if has_reserved else 1.3) * max(ends) / unit or 1)
     canvas.one_row_per_case(panel, run)
 
 
@@ -48,7 +49,7 @@ def time_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
         if high := row["step_seconds_high"]:
             panel.plot([row["step_seconds_low"] / unit, end / unit], [at, at], color="black", linewidth=1.2)
             panel.plot([row["step_seconds_low"] / unit], [at], "k|", [end / unit], [at], "k|" if end == high else "k>")
-        canvas.annotate_row(panel, at, end / unit, f" {format_seconds(seconds)}" if seconds else row["status"], not seconds)
+        canvas.annotate_row(panel, at, end / unit, f" {format_seconds(seconds)}" if seconds else "", row["status"])
     panel.set_xlabel(f"Step time ({name}), with 95% interval\n{labels.TIME.get(labels.mode(run), '')}")
     panel.set_xlim(0, 1.25 * max(ends) / unit)
     canvas.one_row_per_case(panel, run)
@@ -65,4 +66,4 @@ def overview(run: Run) -> Figure:
 
 
 def save(figure: Figure, path: Path) -> None:
-    canvas.write(path, canvas.render(figure, path.suffix.removeprefix(".")))
+    write(path, canvas.render(figure, path.suffix.removeprefix(".")))

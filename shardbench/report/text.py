@@ -41,13 +41,6 @@ def aligned(grid: Grid) -> str:
     return "\n".join(lines)
 
 
-def table(run: Run) -> str:
-    title, provenance, grid, legend, notes = summary(run)
-    remarks = "\n".join(paragraph(line, "  ") for line in (legend, *notes) if line)
-    parts = [f"{paragraph(title)}\n{paragraph(provenance)}", aligned(grid), remarks, paragraph(conclusion.sentence(run))]
-    return "\n\n".join(filter(None, parts))
-
-
 def escape_markdown(text: str) -> str:
     text = re.sub(r"[\\`*\[\]|~$!#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]", r"\\\g<0>", printable(text).replace("&", "&amp;"))
     # A mention would notify someone when the text is posted to a pull request.
@@ -63,17 +56,34 @@ def markdown_grid(grid: Grid) -> str:
     return "\n".join([rows[0], line(rule), *rows[1:]])
 
 
-def markdown(run: Run) -> str:
+# The parts of a document, in the form "table" (plain text) or "md".
+
+
+def heading(form: str, lines: Sequence[str]) -> str:
+    lines = list(filter(None, lines))
+    return "### " + "\n\n".join(map(escape_markdown, lines)) if form == "md" else "\n".join(map(paragraph, lines))
+
+
+def draw(form: str, grid: Grid) -> str:
+    return markdown_grid(grid) if form == "md" else aligned(grid)
+
+
+def bullets(form: str, lines: Iterable[str]) -> str:
+    return "\n".join(f"- {escape_markdown(line)}" if form == "md" else paragraph(line, "  ") for line in lines if line)
+
+
+def document(form: str, title: Sequence[str], grid: Grid, remarks: Iterable[str], verdict: str) -> str:
+    ending = f"**{escape_markdown(verdict)}**" if form == "md" else paragraph(verdict)
+    return "\n\n".join(filter(None, [heading(form, title), draw(form, grid), bullets(form, remarks), ending]))
+
+
+def table(run: Run, form: str = "table") -> str:
     title, provenance, grid, legend, notes = summary(run)
-    parts = [
-        f"### {escape_markdown(title)}",
-        escape_markdown(run.description),
-        escape_markdown(provenance),
-        markdown_grid(grid),
-        "\n".join(f"- {escape_markdown(line)}" for line in (legend, *notes) if line),
-        f"**{escape_markdown(conclusion.sentence(run))}**",
-    ]
-    return "\n\n".join(filter(None, parts))
+    return document(form, [title, run.description * (form == "md"), provenance], grid, [legend, *notes], conclusion.sentence(run))
+
+
+def export(form: str, rows: Sequence[frame.Row]) -> str:
+    return to_csv(rows) if form == "csv" else to_json(rows)
 
 
 def _csv_cell(value: Any) -> Any:
@@ -97,5 +107,5 @@ def to_json(rows: Sequence[frame.Row]) -> str:
 
 def render(runs: Sequence[Run], form: str) -> str:
     if form in ("table", "md"):
-        return "\n\n".join(map(table if form == "table" else markdown, runs))
-    return (to_csv if form == "csv" else to_json)([row for run in runs for row in frame.rows(run)])
+        return "\n\n".join(table(run, form) for run in runs)
+    return export(form, [row for run in runs for row in frame.rows(run)])

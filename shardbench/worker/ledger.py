@@ -114,18 +114,22 @@ class Ledger:
                 held[block.role] += change
         total = peak = held.total()
         phase = peak_phase = "forward"
-        moments, totals = {"between_steps": +held, "peak": +held}, [(phase, total)]
+        moments, stretches = {"between_steps": +held, "peak": +held}, [(phase, [total])]
         for block, change in self._history[self._step_start :]:
             if block is None:
+                if change != phase:
+                    stretches.append((change, [total]))
                 phase = change
                 if phase != "forward":
                     moments["after_forward" if phase == "backward" else "before_update"] = +held
                 continue
             held[block.role] += change
             total += change
-            totals.append((phase, total))
+            stretches[-1][1].append(total)
             if total > peak:
                 peak, peak_phase, moments["peak"] = total, phase, +held
-        stride = -(-len(totals) // _TIMELINE_POINTS)
-        timeline = [max(totals[at : at + stride], key=lambda point: point[1]) for at in range(0, len(totals), stride)]
+        timeline = []
+        for name, totals in stretches:
+            stride = -(-len(totals) * len(stretches) // _TIMELINE_POINTS)
+            timeline += [(name, max(totals[at : at + stride])) for at in range(0, len(totals), stride)]
         return {"moments": moments, "peak_phase": peak_phase, "timeline": timeline}

@@ -1,6 +1,8 @@
 """transformers models: their config, class, batches and pretrained weights."""
 
+import ctypes
 import inspect
+import mmap
 import re
 from pathlib import Path
 from typing import Any
@@ -36,7 +38,7 @@ def refuse_unread_keys(settings: dict[str, Any], config: Any, model: nn.Module) 
     """transformers accepts any key, so a misspelt size would quietly give the default model."""
     known = {*type(config)().to_dict(), *config.attribute_map}
     code = "".join(inspect.getsource(inspect.getmodule(kind)) for kind in {type(config), type(model)})  # type: ignore[arg-type]
-    for key in settings.keys() - known - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache"}:
+    for key in settings.keys() - known - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation"}:
         if not re.search(rf"\b{re.escape(key)}\b", code):
             hint = suggest(key, known) if closest(key, known) else "Remove it."
             raise UserError(f"A {config.model_type} model has no setting '{key}'. {hint}")
@@ -139,6 +141,14 @@ def pretrained_weights(options: Options, online: bool) -> dict[str, Tensor]:
             f"such as {missing[0]}. Try weights=random."
         )
     return model.state_dict()
+
+
+def drop_pages(tensor: Tensor) -> None:
+    """Unmap a checkpoint tensor that is not needed again, or each rank's resident memory would grow to the whole file."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0 and tensor.is_contiguous() and not tensor.untyped_storage().resizable():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def display_name(options: Options) -> str:

@@ -41,7 +41,7 @@ class Readback:
     def __init__(self, workload: Workload, ledger: Ledger, has_values: bool) -> None:
         self.phase = "build"
         self._ledger, self._has_values = ledger, has_values
-        self._dtypes: dict[str, set[torch.dtype]] = {name: set() for name in ("compute", "master", "optimizer_state")}
+        self._dtypes: dict[str, set[torch.dtype]] = {name: set() for name in ("compute", "master", "gradient", "optimizer_state")}
         self._facts: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()
         self._elements, self._square_sum = 0, 0.0
@@ -90,6 +90,7 @@ class Readback:
             "weight_decay": group.get("weight_decay"),
         }
         self._dtypes["master"].update(weight.dtype for weight in weights)
+        self._dtypes["gradient"].update(weight.grad.dtype for weight in weights)
         self._elements += sum(local(weight).numel() for weight in weights)
         self._ledger.label("parameters", weights)
         self._ledger.label("gradients", [weight.grad for weight in weights if not self._is_temporary(weight.grad)])

@@ -53,6 +53,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def payload_bytes(operands: Any) -> int:
+    """A collective's full buffer: what a gather yields, or a reduction takes."""
+    return max(sum(tensor.nbytes for tensor in tensors_in(operand)) for operand in operands)
+
+
 @cache
 def collective_name(op: Any) -> str | None:
     if op.namespace not in ("c10d", "_c10d_functional"):
@@ -188,9 +193,11 @@ class Tracker(TorchDispatchMode):
 
     def _observe_collective(self, name: str, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         self.ledger.label("communication", inputs)
-        totals = self.collectives.setdefault(name, {"count": 0, "bytes": 0})
-        totals["count"] += 1
-        totals["bytes"] += max(sum(tensor.nbytes for tensor in tensors_in(operand)) for operand in args)
+        # DeepSpeed and DDP broadcast integers to settle their schedules, in their first steps only.
+        if name != "broadcast" or inputs[0].is_floating_point():
+            totals = self.collectives.setdefault(name, {"count": 0, "bytes": 0})
+            totals["count"] += 1
+            totals["bytes"] += payload_bytes(args)
         return self.communicate(op, args, kwargs)
 
     # What the predicted mode does differently.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardbench.spec import WEIGHT_DECAY, Job
@@ -15,6 +16,7 @@ from shardbench.worker.tracker import untracked
 from shardbench.worker.world import World
 
 Batch = dict[str, Tensor]
+HOST = torch.device("cpu")
 
 
 class Workload(Blueprint):
@@ -24,6 +26,7 @@ class Workload(Blueprint):
         self.compute_dtype: torch.dtype = getattr(torch, job.compute_dtype)
         self.master_dtype: torch.dtype = getattr(torch, job.master_dtype)
         self._names = {self.weight(name): name for name in self.places}
+        self._staged: dict[str, Tensor] = {}
         if job.weights == "pretrained" and world.has_values:
             self._use_pretrained()
         for module in self.model.modules():
@@ -44,20 +47,35 @@ class Workload(Blueprint):
         batch = models.make_batch(self.config, range(first, first + self._job.batch_size), self._job.seq_len)
         return {key: tensor.to(self._world.device) for key, tensor in batch.items()}
 
-    def _value(self, name: str, dtype: torch.dtype) -> Tensor:
+    def _made(self, name: str) -> Tensor:
+        """On the device even when it is bound for the host, as each kind of device draws its own random numbers."""
         source, device = self.sources.pop(name), self._world.device
         if isinstance(source, Recipe):
             value = source.make(device, self._world.generator(zlib.crc32(name.encode())))
         else:
             value = source.to(device, copy=True)
+            if self._world.has_values and not any(source.is_set_to(other) for other in self.sources.values() if isinstance(other, Tensor)):
+                models.drop_pages(source)
         # DeepSpeed derives its master weights from 16-bit ones, so every backend starts from rounded values.
-        value = value.to(self.compute_dtype)
-        return value.to(dtype)
+        return value.to(self.compute_dtype)
+
+    def _value(self, name: str, dtype: torch.dtype) -> Tensor:
+        if self._job.init == "deferred":
+            return self._made(name).to(dtype)
+        if not self._staged and self.sources and (self._job.init == "eager" or self._world.rank == 0):
+            # The whole model on the host, as after a plain from_pretrained.
+            self._staged = {each: self._made(each).to(HOST, dtype) for each in list(self.sources)}
+        if self._job.init == "eager":
+            return self._staged.pop(name)
+        device = self._world.device
+        value = self._staged.pop(name).to(device) if self._world.rank == 0 else torch.empty(self.weight(name).shape, dtype=dtype, device=device)
+        dist.broadcast(value, src=0)
+        return value
 
     def fill(self, module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None) -> nn.Module:
-        """Give the module the weights that it still lacks."""
+        """Give the module the weights that it still lacks; under eager init, give the whole model all of them."""
         self._enter("build")
-        for weight in list(module.parameters()):
+        for weight in list((self.model if self._job.init == "eager" else module).parameters()):
             if name := self._names.pop(weight, None):
                 self.place(name, self._value(name, dtype or self.master_dtype).to(device or self._world.device))
         self._enter("shard")

@@ -26,13 +26,19 @@ def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fut
     return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: gradients.copy_(narrow))
 
 
+def set_reduction(model: DistributedDataParallel, job: Job, workload: Workload) -> None:
+    dtype = workload.compute_dtype if job.tuning == "matched" else workload.master_dtype
+    # DDP's built-in reduction needs a result that a lone rank's group does not give.
+    if dtype != workload.master_dtype or dist.get_backend() == "fake":
+        model.register_comm_hook(dtype, _reduce_in)
+
+
 def replicate(job: Job, world: World, workload: Workload) -> DistributedDataParallel:
     matched = job.tuning == "matched"
     # By default DDP keeps each gradient twice, and broadcasts buffers before every forward, as no other backend does.
     options = {"gradient_as_bucket_view": True, "broadcast_buffers": False} if matched else {}
     model = DistributedDataParallel(workload.fill(workload.model), **options)
-    if matched and job.compute_dtype != job.master_dtype:
-        model.register_comm_hook(workload.compute_dtype, _reduce_in)
+    set_reduction(model, job, workload)
     return model
 
 

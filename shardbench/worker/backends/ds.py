@@ -86,12 +86,19 @@ def _skip_loading_the_compiler() -> None:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
+def why_no_zero_init(job: Job) -> str | None:
+    if job.stage < 3:
+        return f"stage {job.stage} does not shard parameters"
+    return "init is eager" if job.init == "eager" else None
+
+
 def partition(job: Job, workload: Workload, config: dict[str, Any]) -> None:
     """Build the model, through zero.Init block by block where the stage allows."""
-    for module in [*workload.blocks, workload.model] if job.stage == 3 else [workload.model]:
-        workload.fill(module, workload.compute_dtype)
-        if job.stage == 3:
-            deepspeed.zero.Init(module=module, config_dict_or_path=copy.deepcopy(config))
+    if why_no_zero_init(job):
+        workload.fill(workload.model, workload.compute_dtype)
+        return
+    for module in [*workload.blocks, workload.model]:
+        deepspeed.zero.Init(module=workload.fill(module, workload.compute_dtype), config_dict_or_path=copy.deepcopy(config))
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:

@@ -56,7 +56,7 @@ class PredictedMeter(Meter):
     def __init__(self, job: Job, ledger: DeviceLedger) -> None:
         self._ledger = ledger
         # Otherwise the interpreter and its libraries are nearly all of it, and those are not predicted.
-        self._knows_host = job.offload != "none"
+        self._knows_host = job.offload != "none" or job.init != "deferred"
 
     def read(self) -> Values:
         allocator = self._ledger.allocators[0]

@@ -18,7 +18,7 @@ from shardbench.errors import Unsupported
 from shardbench.units import GIB, KIB, MIB, TIB
 from shardbench.worker.ledger import FIRST_DEVICE, HOST, Block
 from shardbench.worker.tracing.device import DeviceLedger
-from shardbench.worker.tracker import Tracker, map_tensors, tensors_in
+from shardbench.worker.tracker import Tracker, map_tensors, payload_bytes, tensors_in
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -208,7 +208,11 @@ class HollowTracker(Tracker):
             options = {name: on_meta(value) for name, value in kwargs.items()}
             if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
                 options["device"] = META
-            result = op(*on_meta(args), **options)
+            try:
+                result = op(*on_meta(args), **options)
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0].rstrip(".")
+                raise Unsupported(f"torch cannot trace {op} without data ({cause}); try mode emulated or gpu.") from error
             is_large = any(_layout(tensor).is_large for tensor in tensors_in(result))
             known = self._layouts[key] = map_tensors(_layout, result), is_large
         return known
@@ -231,7 +235,7 @@ class HollowTracker(Tracker):
         if op._schema.name in ("c10d::allgather_", "c10d::reduce_scatter_"):
             # NCCL flattens a list of tensors into a temporary.
             flat = Block(FIRST_DEVICE, "communication")
-            self.ledger.resize(flat, max(sum(tensor.nbytes for tensor in tensors_in(operand)) for operand in args))
+            self.ledger.resize(flat, payload_bytes(args))
             self.ledger.resize(flat, 0)
         if not any(block and block.hollow for block in blocks):
             return op(*args, **kwargs)

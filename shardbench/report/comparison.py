@@ -1,0 +1,81 @@
+"""What `compare` returns and prints."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardbench.gate import STEP_TIME, Finding, Judgement
+from shardbench.record import Run
+from shardbench.report import frame, labels, text
+from shardbench.report.conclusion import join
+from shardbench.report.grid import Grid
+from shardbench.units import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def _value(finding: Finding, value: float | str | None) -> str:
+    if isinstance(value, str):
+        return value
+    return format_seconds(value) if finding.metric == STEP_TIME else format_bytes(value)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Judgement):
+    candidate: Run
+
+    def _with(self, verdict: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.verdict == verdict]
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self._with("regressed"))
+
+    @property
+    def inconclusive(self) -> bool:
+        return bool(self._with("inconclusive"))
+
+    @property
+    def verdict(self) -> str:
+        return next((name for name in ("regressed", "inconclusive", "improved") if self._with(name)), "unchanged")
+
+    def rows(self) -> list[frame.Row]:
+        label = {"mode": labels.mode(self.candidate), "tuning": labels.tuning(self.candidate)}
+        return [finding._asdict() | label for finding in self.findings]
+
+    def summary(self) -> "pandas.DataFrame":
+        return frame.dataframe(self.rows())
+
+    def conclusion(self) -> str:
+        names = [f"{finding.case} {finding.metric}" for finding in self._with(self.verdict)]
+        listed = join(names if len(names) <= 6 else [*names[:5], f"{len(names) - 5} more"])
+        return {
+            "regressed": f"Regressed: {listed}.",
+            "inconclusive": f"Inconclusive: no regression was shown, but the launches are too few or too noisy to clear {listed}.",
+            "improved": f"Improved: {listed}. Nothing regressed.",
+            "unchanged": "Unchanged: nothing regressed.",
+        }[self.verdict]
+
+    def render(self, form: str = "table") -> str:
+        if form in ("csv", "json"):
+            return text.export(form, self.rows())
+        cells = [
+            [
+                finding.case,
+                finding.metric,
+                finding.verdict,
+                _value(finding, finding.baseline),
+                _value(finding, finding.candidate),
+                "-" if finding.change is None else f"{finding.change:+.1%}",
+            ]
+            for finding in self.findings
+        ]
+        grid = Grid(["case", "metric", "verdict", "baseline", "candidate", "change"], cells, text_columns=3)
+        remarks = [f"{finding.case} {finding.metric}: {finding.detail}" for finding in self.findings if finding.detail]
+        remarks += [f"Changed: {difference}" for difference in self.differences]
+        remarks += [f"New, with no baseline: {name}" for name in self.new_cases]
+        title = [labels.workload(self.candidate), labels.provenance(self.candidate)]
+        return text.document(form, title, grid, remarks, self.conclusion())
+
+    def __repr__(self) -> str:
+        return self.render()

@@ -1,0 +1,131 @@
+"""Where the memory went, and why cases differ."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardbench import measures
+from shardbench.record import OUT_OF_MEMORY, Case, Run
+from shardbench.report import advice, conclusion, labels, text
+from shardbench.report.grid import Grid
+from shardbench.units import format_bytes, format_count
+
+# In the order in which they are stacked.
+COMPONENTS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "gathered": "gathered weights",
+    "communication": "communication buffers",
+    "activations": "activations",
+    "logits": "logits",
+    "temporaries": "optimizer temporaries",
+    "other": "other",
+}
+_CASES_PER_TABLE = 5
+
+
+class Section(NamedTuple):
+    title: str
+    grids: list[Grid]
+    lines: list[str]
+
+
+def _side_by_side(cases: list[Case], corner: str, column: Callable[[Case], dict[str, str]]) -> list[Grid]:
+    grids = []
+    for start in range(0, len(cases), _CASES_PER_TABLE):
+        some = cases[start : start + _CASES_PER_TABLE]
+        columns = list(map(column, some))
+        keys = dict.fromkeys(key for values in columns for key in values)
+        cells = [[key, *(values.get(key, "-") for values in columns)] for key in keys]
+        grids.append(Grid([corner, *(case.name for case in some)], [row for row in cells if set(row[1:]) != {"-"}]))
+    return grids
+
+
+def _phases(case: Case) -> dict[str, str]:
+    return {phase: format_bytes(size) for phase, size in measures.phase_peaks(case).items()}
+
+
+def _components(case: Case) -> dict[str, str]:
+    parts, traced = measures.components(case), measures.anatomy(case)
+    sizes = {label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None) for role, label in COMPONENTS.items()}
+    return sizes | {"peak": format_bytes(measures.training_peak(case)), "reached in": traced.peak_phase if traced else "-"}
+
+
+def _ranks(case: Case) -> dict[str, str]:
+    peaks: dict[int, int] = {}
+    for rank in measures.trusted_ranks(case):
+        peaks[rank.rank] = max(peaks.get(rank.rank, 0), measures.rank_peak(rank) or 0)
+    return {f"rank {rank}": format_bytes(peak) for rank, peak in peaks.items()}
+
+
+def _in_force(case: Case) -> dict[str, str]:
+    facts, traced = measures.effective(case), measures.anatomy(case)
+    values = {
+        "stage": facts.get("stage"),
+        "offload": facts.get("offload"),
+        "units": facts.get("units"),
+        "largest unit": facts.get("largest_unit_share") and f"{facts['largest_unit_share']:.0%}",
+        "compute": facts.get("compute_dtype"),
+        "master weights": facts.get("master_dtype"),
+        "gradients": facts.get("gradient_dtype"),
+        "optimizer state": facts.get("optimizer_state_dtype"),
+        "optimizer": facts.get("optimizer"),
+        "optimizer kernel": facts.get("optimizer_kernel"),
+        "attention": facts.get("attention"),
+        "recomputation": {True: "yes", False: "no"}.get(facts.get("recomputation")),  # type: ignore[arg-type]
+    }
+    for name, totals in traced.collectives.items() if traced else ():
+        values[f"{name} a step"] = f"{format_count(totals.count)}: {format_bytes(totals.bytes)}"
+    return {key: "-" if value is None else str(value) for key, value in values.items()}
+
+
+def _difference(case: Case, leanest: Case) -> str | None:
+    ours, theirs = measures.components(case), measures.components(leanest)
+    extra = sum(ours.values()) - sum(theirs.values())
+    if extra < 0.01 * sum(theirs.values()):
+        return None
+    gaps = sorted(((ours.get(role, 0) - theirs.get(role, 0), label) for role, label in COMPONENTS.items()), key=lambda gap: -abs(gap[0]))
+    causes = [f"{format_bytes(abs(gap))} {'more' if gap > 0 else 'less'} in {label}" for gap, label in gaps[:4] if abs(gap) >= 0.1 * extra]
+    ratio = sum(ours.values()) / sum(theirs.values())
+    return f"{case.name} needs {format_bytes(extra)} more than {leanest.name} ({ratio:.2f}x). At their peaks it holds {conclusion.join(causes)}."
+
+
+def _differences(cases: list[Case]) -> list[str]:
+    lines = []
+    for group in conclusion.by_work([case for case in cases if measures.components(case)]):
+        leanest = min(group, key=lambda case: measures.training_peak(case) or 0)
+        lines += [line for case in group if (line := _difference(case, leanest))]
+    return lines
+
+
+def _failures(run: Run) -> list[str]:
+    return [
+        f"{case.name}: {case.status}. {case.reason}"
+        + (" `shardbench predict` shows what would fill the memory." if case.status in OUT_OF_MEMORY and case.mode != "predicted" else "")
+        for case in run.cases
+        if case.status != "ok"
+    ]
+
+
+def sections(run: Run) -> list[Section]:
+    cases = [case for case in run.cases if measures.training_peak(case)]
+    found = [
+        Section("What each peak consists of", _side_by_side(cases, "component", _components), []),
+        Section("Peak by phase", _side_by_side(cases, "phase", _phases), []),
+        Section("Peak by rank", _side_by_side([case for case in cases if len(_ranks(case)) > 1], "rank", _ranks), []),
+        Section("In force, as read back", _side_by_side(cases, "setting", _in_force), []),
+        Section("Cases that did not end ok", [], _failures(run)),
+        Section("Why the cases differ", [], _differences(cases)),
+        Section("What to try", [], [str(item) for case in cases for item in advice.advise(case)]),
+    ]
+    return [section for section in found if section.grids or section.lines]
+
+
+def render(run: Run, form: str = "table") -> str:
+    mode = labels.mode(run)
+    title = [labels.workload(run), labels.provenance(run), f"Memory is {labels.MEMORY.get(mode, mode)}; worst rank."]
+    parts = [text.heading(form, title)]
+    for section in sections(run):
+        parts.append(f"#### {section.title}" if form == "md" else f"{section.title}\n{'=' * len(section.title)}")
+        parts += [*(text.draw(form, grid) for grid in section.grids), text.bullets(form, section.lines)]
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,49 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardbench.units import MIB
+from shardbench.worker.tracing.allocator import CachingAllocator
+
+
+def test_requests_are_rounded_and_served_from_segments():
+    allocator = CachingAllocator()
+    allocator.allocate(1)
+    assert (allocator.allocated, allocator.reserved) == (512, 2 * MIB)
+    allocator.allocate(3 * MIB)
+    assert allocator.reserved == 22 * MIB
+    # What is left of its segment would be too small to use, so the request is charged for it.
+    allocator.allocate(21 * MIB + 1)
+    assert (allocator.allocated, allocator.reserved) == (512 + 25 * MIB, 44 * MIB)
+
+
+def test_streams_do_not_share_cached_memory_until_the_device_is_full():
+    allocator = CachingAllocator(capacity=250 * MIB)
+    for stream, reserved in enumerate((100, 200, 100)):
+        allocator.free(allocator.allocate(100 * MIB, stream))
+        assert allocator.reserved == reserved * MIB
+    assert not allocator.overflowed
+
+
+def test_fragmentation_can_overflow_a_device_that_has_room():
+    allocator = CachingAllocator(capacity=110 * MIB)
+    allocator.free(allocator.allocate(100 * MIB))
+    allocator.allocate(20 * MIB)
+    allocator.allocate(86 * MIB)
+    assert allocator.overflowed
+    assert allocator.allocated < allocator.capacity
+
+
+@given(st.lists(st.tuples(st.integers(1, 50 * MIB), st.integers(0, 1), st.booleans()), max_size=40))
+def test_chunks_never_overlap_and_all_memory_comes_back(requests):
+    allocator, live = CachingAllocator(), []
+    for size, stream, frees_one in requests:
+        live.append(allocator.allocate(size, stream))
+        assert live[-1].size >= size
+        if frees_one:
+            allocator.free(live.pop(size % len(live)))
+        spans = sorted((chunk.address, chunk.address + chunk.size) for chunk in live)
+        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+    for chunk in live:
+        allocator.free(chunk)
+    allocator.empty_cache()
+    assert (allocator.allocated, allocator.reserved) == (0, 0)

@@ -1,0 +1,96 @@
+"""A failure is a result, with the right status and the right rank; and nothing is left behind."""
+
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+import shardbench
+from shardbench import collect
+from shardbench.events import RankFiles, Reporter
+from tests.conftest import SMALL, Bench, command, environment, statuses
+
+SMALL_MODEL = [f"--set=model.{key}={value}" for key, value in SMALL.items()]
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "evidence"),
+    [
+        ("raise", "crashed", "ValueError: planted"),
+        ("kill", "killed", "SIGKILL"),
+        ("segfault", "crashed", "SIGSEGV"),
+        ("exit 0", "crashed", "Exited with code 0"),
+        ("cut line", "crashed", "Exited with code 3"),
+        ("device full", "oom_device", "2.00 GiB"),
+        ("host full", "oom_host", "host memory"),
+        ("hang", "timeout", "No progress"),
+        ("stop", "timeout", "No progress"),
+    ],
+)
+def test_a_failing_rank_is_blamed_and_the_next_case_runs(cpu, how, status, evidence):
+    hook = {"name": "misbehave", "how": how, "backend": "fsdp", "rank": 1}
+    timeout = 3 if status == "timeout" else None
+    result = cpu(model=SMALL, backends=["fsdp", "ddp"], repeats=2 if how == "raise" else 1, hook=hook, timeout=timeout)
+    assert statuses(result) == {"fsdp": status, "ddp": "ok"}
+    [launch] = result.record.cases[0].launches
+    assert (launch.failure.rank, launch.failure.phase, launch.failure.step) == (1, "backward", 3)
+    assert evidence in result.rows()[0]["reason"]
+    assert result.ok == status.startswith("oom")
+    assert psutil.Process(cpu.server._process.pid).children() == []
+    if how == "hang":
+        assert "in hang" in launch.failure.log_tail
+
+
+def test_a_lost_fork_server_is_replaced_and_secrets_are_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDBENCH_TEST_TOKEN", "s3cr3t-value-123")
+    bench = Bench("cpu", tmp_path)
+    with bench.server:
+        leaky = bench(model=SMALL, backends=["ddp"], hook={"name": "misbehave", "how": "raise"})
+        result = bench(model=SMALL, backends=["fsdp", "ddp"], hook={"name": "misbehave", "how": "kill server", "rank": 0})
+    assert statuses(result) == {"fsdp": "killed", "ddp": "ok"}
+    assert "planted, with [redacted]" in leaky.rows()[0]["reason"]
+    assert "s3cr3t" not in (leaky.path / "result.json").read_text()
+
+
+def test_sigkill_is_out_of_memory_only_if_the_kernel_says_so(tmp_path):
+    files = [RankFiles(tmp_path, rank) for rank in range(2)]
+    Reporter(files[0]).emit("error", status="crashed", message="RuntimeError: Connection closed by peer")
+    for oom_killed, status in ((True, "oom_host"), (False, "killed")):
+        launch = collect.collect(files, collect.Ending([1, -signal.SIGKILL], oom_killed))
+        assert (launch.status, launch.failure.rank) == (status, 1)
+
+
+def start_a_long_run(folder):
+    (folder / "tmp").mkdir(parents=True)
+    arguments = ["run", "tiny", "--mode=cpu", "--backends=ddp,fsdp", "--repeats=1", "--vary=steps=1,99999", *SMALL_MODEL]
+    variables = environment(TMPDIR=str(folder / "tmp"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command(*arguments), cwd=folder, env=variables, text=True, **pipes)
+
+
+def test_ctrl_c_keeps_what_finished_and_a_killed_parent_leaves_nothing(tmp_path):
+    """Two runs at once, which also shows that they do not collide."""
+    runs = {how: start_a_long_run(tmp_path / how.name) for how in (signal.SIGINT, signal.SIGKILL)}
+    for how, process in runs.items():
+        folder = tmp_path / how.name
+        while not [file for file in folder.glob("results/*/logs/3-*/*/rank-1.jsonl") if '"step"' in file.read_text()]:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.05)
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = {c.laddr.ip for child in family for c in child.net_connections() if c.status == "LISTEN"}
+        assert listening == {"127.0.0.1"}
+        process.send_signal(how)
+        output, errors = process.communicate()
+        deadline = time.monotonic() + 20
+        while any(child.is_running() and child.status() != "zombie" for child in family):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        result = shardbench.load(next(folder.glob("results/*")))
+        assert list(statuses(result).values()) == ["ok", "ok", "interrupted", "interrupted"]
+        assert not list(folder.glob("tmp/shardbench-*"))
+        if how == signal.SIGINT:
+            assert process.returncode == 130
+            assert "did not finish" in output
+            assert "Traceback" not in errors

@@ -1,0 +1,34 @@
+"""A child cannot use CUDA if its parent has touched the driver."""
+
+import subprocess
+import sys
+
+from tests.conftest import environment
+
+SPY = """
+import importlib, sys, torch
+
+def touched(*_):
+    sys.exit("the CUDA driver was touched")
+
+torch._C._cuda_getDeviceCount = torch._C._cuda_init = torch.cuda._lazy_init = touched
+
+from shardbench import catalog, forks, launch, plan
+from shardbench.spec import BACKENDS, ModelFacts
+
+class Server:
+    def prepare(self, modules, variables):
+        for module in [*forks._PRELOADED, *modules]:
+            importlib.import_module(module)
+
+facts = ModelFacts(name="x", parameters=1, trainable_parameters=1, block_parameters=1, hidden_size=1)
+drafts = plan.expand(catalog.find("tiny").settings, {"backends": BACKENDS}, {})
+jobs = [plan.resolve(draft, facts, "gpu", 2) for draft in drafts]
+launch.prepare(Server(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
+assert "fairscale" in sys.modules and "deepspeed" not in sys.modules
+"""
+
+
+def test_what_the_fork_server_preloads_leaves_the_driver_alone():
+    done = subprocess.run([sys.executable, "-c", SPY], capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,80 @@
+"""Models from the Hub and from folders, and weights that are made one at a time."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from shardbench import UserError
+from shardbench.worker.deferred import Recipe, Recorder
+from tests.conftest import SMALL, assert_losses_agree
+
+
+def plain_first_loss(model_id, rows, length):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32).eval()
+    draws = [torch.randint(model.config.vocab_size, (length,), generator=torch.Generator().manual_seed(row)) for row in range(rows)]
+    with torch.no_grad():
+        return model(input_ids=torch.stack(draws), labels=torch.stack(draws)).loss.item()
+
+
+@pytest.mark.hub
+def test_pretrained_weights_give_the_loss_of_plain_transformers(cpu):
+    options = {"weights": "pretrained", "precision": "fp32", "dropout": 0, "seq_len": 16, "steps": 1}
+    result = cpu("distilbert/distilgpt2", backends=["ds", "fsdp"], **options)
+    assert_losses_agree(result)
+    assert result.rows()[0]["first_loss"] == pytest.approx(plain_first_loss("distilbert/distilgpt2", 4, 16), abs=1e-4)
+
+
+def test_a_sharded_bf16_folder_with_tied_embeddings(cpu, tmp_path):
+    config = transformers.LlamaConfig(**SMALL, num_attention_heads=4, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "my modèle", max_shard_size="50KB")
+    result = cpu(tmp_path / "my modèle", backends=["fairscale", "fsdp2"], weights="pretrained", precision="fp32", seq_len=16)
+    assert_losses_agree(result)
+    assert result.rows()[0]["first_loss"] == pytest.approx(plain_first_loss(tmp_path / "my modèle", 4, 16), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        pytest.param({"model": "no-such-owner/no-such-model"}, "Cannot load the model", marks=pytest.mark.hub),
+        ({"seq_len": 9000}, "only 8192 positions. Try --set seq_len=8192"),
+        ({"model": {"hiden_size": 64}}, "Did you mean 'hidden_size'"),
+        ({"model": {"model_type": "lama"}}, "Did you mean 'llama'"),
+        ({"model": {"model_type": "vit"}}, "no language-model head"),
+        ({"model": {"hidden_size": "wide"}}, "settings are invalid"),
+        ({"weights": "pretrained"}, "no pretrained weights"),
+        ({"gpu_memory": "40GiB"}, "means nothing in cpu mode"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_any_launch(cpu, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        cpu(out=tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_attention_that_the_model_lacks_is_unsupported(cpu):
+    [row] = cpu(model=SMALL, backends=["ddp"], attention="flash_attention_3").rows()
+    assert row["status"] == "unsupported"
+    assert "flash_attention_3" in row["reason"]
+
+
+def test_recorded_initialisation_follows_the_models_own():
+    with Recorder() as recorder:
+        embedding, norm, linear = nn.Embedding(500, 200, padding_idx=3), nn.LayerNorm(8), nn.Linear(400, 400)
+        nn.init.normal_(linear.weight, mean=1, std=0.5)
+        read = nn.Linear(4, 4)
+        doubled = read.weight.detach() * 2
+
+    def make(weight):
+        recipe = recorder.source(weight)
+        assert isinstance(recipe, Recipe)
+        return recipe.make(torch.device("cpu"), torch.Generator().manual_seed(1))
+
+    assert make(embedding.weight)[3].count_nonzero() == 0
+    assert make(embedding.weight).std().item() == pytest.approx(1, abs=0.02)
+    assert make(norm.weight).tolist() == [1] * 8
+    assert (make(linear.weight).mean().item(), make(linear.weight).std().item()) == pytest.approx((1, 0.5), abs=0.01)
+    assert torch.equal(make(linear.weight), make(linear.weight))
+    # A weight that was read had to be made, and is kept as it is.
+    assert torch.equal(recorder.source(read.weight) * 2, doubled)
+    assert 0 < doubled.abs().max() <= 1

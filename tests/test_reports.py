@@ -1,0 +1,131 @@
+"""Tables, figures, exports and the stored format."""
+
+import contextlib
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardbench
+from shardbench import UserError, store
+from shardbench.record import Device, Run
+from shardbench.report import bundle, conclusion, explain, frame, html, text
+from tests.conftest import cli
+from tests.editing import saved, scaled, steady
+from tests.test_inputs import JSON_VALUES
+
+
+def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):
+    run = steady(tiny_fp32.record, mode="gpu")
+    run.environment.devices = [Device(name="NVIDIA H100 80GB HBM3")]
+    run.cases[0].name = "ds activation_checkpointing=true deepspeed.zero_optimization.reduce_bucket_size=500000000"
+    for case in run.cases:
+        case.job.precision = "bf16"
+        case.launches[0].ranks[0].steps[0].phases["forward"].peak_reserved_bytes = 77 << 30
+    assert "MFU" in text.table(run)
+    assert max(len(line) for page in (text.table(run), explain.render(run)) for line in page.splitlines()) <= 100
+
+
+def test_only_several_gpus_name_a_winner_on_speed(tiny_fp32):
+    def sentence(mode, slowdown):
+        run = scaled(steady(tiny_fp32.record, mode), "ds", time=slowdown)
+        run.cases = [run.cases[0], run.cases[2]]
+        return conclusion.sentence(run)
+
+    assert sentence("gpu", 1).endswith("less memory than ds; step times do not differ measurably.")
+    assert sentence("gpu", 2).endswith("a step takes 50% less time under fsdp than under ds.")
+    assert all("less time" not in sentence(mode, 2) for mode in ("cpu", "emulated"))
+
+
+def test_cases_that_do_different_work_have_no_winner(tiny_fp32):
+    run = tiny_fp32.record.model_copy(deep=True)
+    del run.cases[2:]
+    run.cases[0].job.precision = "bf16"
+    assert conclusion.sentence(run) == "Cases that differ in precision do different work, so no winner is named among them."
+
+
+def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_path):
+    run = tiny_fp32.record.model_copy(deep=True)
+    run.cases[1].status, run.cases[1].reason = "oom_device", "Out of GPU memory."
+    for number, case in enumerate(run.cases):
+        case.varied = {"seq_len": 32 << number}
+    result = shardbench.load(saved(run, tmp_path / "run"))
+    figures = result.figures()
+    assert list(figures) == ["comparison", "components", "step-time", "memory-throughput", "timeline", "loss", "scaling-seq_len"]
+    for name, figure in figures.items():
+        words = " ".join(item.get_text() for item in figure.findobj(lambda item: hasattr(item, "get_text")))
+        assert "oom_device" in words, name
+        assert "mode cpu" in words
+        assert "tuning matched" in words
+    assert cli("report", result.path, "--out", tmp_path / "out").returncode == 0
+    expected = {f"{name}.{suffix}" for name in figures for suffix in ("png", "svg")}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == expected | {"report.html", "report.md", "explanation.md", "summary.csv"}
+    assert "http" not in (tmp_path / "out/report.html").read_text().replace("base64", "\n").splitlines()[0]
+
+
+def test_users_text_stays_text(tiny_fp32):
+    run = tiny_fp32.record.model_copy(deep=True)
+    del run.cases[1:]
+    run.scenario, run.description, run.cases[0].name = "=1+1", "<script>alert(1)</script> \x1b[2J", "$\\bad$ | <b>[x](y)"
+    for page in (bundle.build([run, run], None), html.fragment(run), text.table(run, "md"), explain.render(run, "md")):
+        assert "<script>" not in page
+        assert "<b>[" not in page
+    assert r"\| &lt;b&gt;\[x\](y)" in text.table(run, "md")
+    assert "\x1b" not in text.table(run, "md")
+    assert next(csv.DictReader(text.render([run], "csv").splitlines()))["scenario"] == "'=1+1"
+
+
+def test_pytest_benchmark_loads_the_export(tiny_fp32, tmp_path):
+    (tmp_path / "export.json").write_text(cli("report", tiny_fp32.path, "--format=pytest-benchmark").stdout)
+    compare = [sys.executable, "-m", "pytest_benchmark", "compare", "export.json", "--csv=table"]
+    subprocess.run(compare, cwd=tmp_path, check=True, capture_output=True)
+    means = {row["name"]: float(row["mean"]) for row in csv.DictReader((tmp_path / "table.csv").read_text().splitlines())}
+    assert means["shardbench::tiny ds (cpu, matched)"] == pytest.approx(tiny_fp32.rows()[0]["step_seconds"])
+
+
+def test_the_github_export_has_the_fields_that_the_action_reads(tiny_fp32):
+    entries = json.loads(cli("report", tiny_fp32.path, "--format=github-benchmark").stdout)
+    assert len({entry["name"] for entry in entries}) == len(entries) == 10
+    for entry in entries:
+        assert isinstance(entry.pop("value"), float)
+        assert {"name", "unit"} <= set(entry) <= {"name", "unit", "range", "extra"}
+        assert all(isinstance(value, str) for value in entry.values())
+
+
+def test_unknown_keys_are_kept_and_a_newer_format_is_refused(tiny_fp32, tmp_path):
+    data = json.loads((tiny_fp32.path / "result.json").read_text())
+    data["cases"][0]["added_later"] = 1
+    (tmp_path / "result.json").write_text(json.dumps(data))
+    assert json.loads(store.load(tmp_path).model_dump_json()) == data
+    (tmp_path / "result.json").write_text(json.dumps(data | {"version": 99}))
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade shardbench"):
+        shardbench.load(tmp_path)
+
+
+def test_a_damaged_result_is_read_or_refused_cleanly(tiny_fp32, tmp_path):
+    run = tiny_fp32.record.model_copy(update={"cases": tiny_fp32.record.cases[:2]})
+    original = run.model_dump_json()
+
+    @given(st.data())
+    def damage(data):
+        root = node = json.loads(original)
+        node = node["cases"] if data.draw(st.integers(0, 5)) else node
+        while True:
+            key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+            if not isinstance(node[key], dict | list) or not node[key] or not data.draw(st.integers(0, 7)):
+                break
+            node = node[key]
+        node[key] = data.draw(JSON_VALUES)
+        (tmp_path / "result.json").write_text(json.dumps(root))
+        with contextlib.suppress(UserError):
+            result = shardbench.load(tmp_path)
+            assert isinstance(result.record, Run)
+            assert len(frame.rows(result.record)) == len(result.record.cases)
+            assert repr(result) and result.explain() and html.page([(result.record, {})])
+            assert repr(shardbench.compare(result, result))
+
+    damage()
