@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, Any
 from shardbench.errors import UserError
 
 if TYPE_CHECKING:
-    from shardbench.api import run
+    from shardbench.api import resume, run
+    from shardbench.fitting import fit
     from shardbench.forks import ForkServer
     from shardbench.result import Result, compare, load
 
 __version__ = "0.1.0"
-__all__ = ["ForkServer", "Result", "UserError", "compare", "load", "run"]
-_MODULES = {"run": "api", "ForkServer": "forks", "Result": "result", "compare": "result", "load": "result"}
+__all__ = ["ForkServer", "Result", "UserError", "compare", "fit", "load", "resume", "run"]
+_MODULES = {
+    "run": "api",
+    "resume": "api",
+    "fit": "fitting",
+    "ForkServer": "forks",
+    "Result": "result",
+    "compare": "result",
+    "load": "result",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Find the scenario that a name means."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,18 +46,16 @@ def is_builtin(file: Path) -> bool:
 def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make a relative model path mean the same from any working directory."""
     if isinstance(cases := settings.get("cases"), dict):
-        settings = settings | {"cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}}
+        settings = settings | {
+            "cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}
+        }
     model = settings.get("model")
-    if isinstance(model, str) and model and _is_dir(path := folder / Path(model).expanduser()):
-        return settings | {"model": str(path.resolve())}
-    return settings
-
-
-def _is_dir(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except (OSError, ValueError):
-        return False
+    if not isinstance(model, str) or not model or "\0" in model:
+        return settings
+    file, colon, function = model.rpartition(":") if ".py:" in model else (model, "", "")
+    # os.path, unlike Path, takes any text without raising.
+    path = os.path.realpath(folder / os.path.expanduser(file))  # noqa: PTH111
+    return settings | {"model": path + colon + function} if colon or os.path.isdir(path) else settings  # noqa: PTH112
 
 
 def _read(file: Path) -> Entry:
@@ -73,6 +72,8 @@ def find(name: str) -> Entry:
         return Entry(path.resolve().name, "a model folder", anchor({"model": name}, Path()))
     if name.lower() in files or name in files:
         return _read(files.get(name) or files[name.lower()])
+    if re.fullmatch(r".+:\w+", name):
+        return Entry(name.rpartition(":")[2], "a function", anchor({"model": name}, Path()))
     if path.is_dir():
         raise UserError(f"The folder {name} has no config.json. Give a folder that save_pretrained wrote.")
     if path.suffix.lower() in (*SUFFIXES, ".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):

@@ -25,8 +25,20 @@ OTHER_ROUNDING = Tolerance(loss=5e-3, progress=0.2, norm=0.08)
 # Rounding errors grow chaotically once the loss has collapsed on a repeated batch, so later steps prove nothing.
 COMPARED_STEPS = 5
 # The scenario keys that decide the first loss and gradient, and those that also decide the later losses.
-_FORWARD_KEYS = ("model", "weights", "ranks", "batch_size", "seq_len", "grad_accum", "precision", "dropout")
-_UPDATE_KEYS = ("learning_rate", "grad_clip")
+_FORWARD_KEYS = (
+    "model",
+    "weights",
+    "ranks",
+    "batch_size",
+    "seq_len",
+    "grad_accum",
+    "precision",
+    "dropout",
+    "model_args",
+    "lora",
+    "quantize",
+)
+_UPDATE_KEYS = ("learning_rate", "grad_clip", "optimizer")
 # Raw DeepSpeed keys that change the maths in ways that no scenario key describes.
 _DEEPSPEED_MATHS = ("quantized", "torch_autocast", "communication_data_type", "prescale", "predivide", "buffer_dtype")
 
@@ -39,15 +51,21 @@ def _expected(job: Job) -> dict[str, Any]:
         "micro_batches": job.grad_accum,
         "recomputation": job.activation_checkpointing,
         "offload": job.offload,
+        "backend": job.backend,
+        "quantize": job.quantize,
+        "optimizer": {"adamw": "AdamW", "adafactor": "Adafactor", "sgd": "SGD"}[job.optimizer],
         "optimizer_kernel": job.optimizer_kernel,
     }
+    if job.optimizer_kernel == "deepspeed":
+        del expected["optimizer"]
     if job.attention:
         expected["attention"] = job.attention
-    if job.dropout is not None:
+    if job.dropout == 0:
+        # Any other rate is set wherever the model has one, and some models have none.
         expected["dropout"] = job.dropout
     # On one rank nothing is sharded, and FSDP1 says so.
     if job.ranks > 1 and REGISTRY[job.backend].stages:
-        expected["stage"] = job.stage
+        expected |= {"stage": job.stage} | ({"replicas": job.replicas} if job.stage else {})
     if job.mode != "cpu":
         expected["optimizer_device"] = "cuda" if job.offload == "none" else "cpu"
     if "scheduler" not in job.deepspeed:
@@ -56,9 +74,11 @@ def _expected(job: Job) -> dict[str, Any]:
     raw = flatten(job.deepspeed)
     for prefix, key in (
         ("optimizer.", "optimizer_kernel"),
+        ("optimizer.", "optimizer"),
         ("bf16.bf16_", "optimizer_state_dtype"),
         ("torch_autocast.", "compute_dtype"),
         ("zero_optimization.offload_optimizer.ratio", "optimizer_device"),
+        ("zero_optimization.offload_optimizer.device", "optimizer_device"),
     ):
         if any(name.startswith(prefix) for name in raw):
             expected.pop(key, None)
@@ -81,9 +101,11 @@ def own_fault(job: Job, launch: Launch) -> str | None:
         return "No gradient reached the optimizer, so nothing was trained."
     if fault := next(filter(None, (_rank_fault(job, rank) for rank in launch.ranks)), None):
         return fault
-    is_sharded = job.ranks > 1 and job.stage > 0 and REGISTRY[job.backend].stages
+    is_sharded = job.ranks > job.replicas and job.stage > 0 and REGISTRY[job.backend].stages
     if is_sharded and min(stepped) >= job.facts.trainable_parameters:
         return "Every rank updates the whole model, so nothing is sharded."
+    if any(rank.checkpoint and not rank.checkpoint.verified for rank in launch.ranks):
+        return "The weights that were loaded from the checkpoint are not the ones that were saved."
     if job.mode in ("gpu", "cpu"):
         losses = measures.losses(launch)
         if None in losses or measures.gradient_norm(launch) is None:
@@ -97,6 +119,12 @@ def _signature(case: Case, keys: Sequence[str]) -> str:
     return json.dumps([case.settings.get(key) if key != "ranks" else case.ranks for key in keys], sort_keys=True)
 
 
+def _rounds_buffers(case: Case) -> bool:
+    """Left to their defaults or to accelerate, the FSDPs round buffers or inputs to 16 bits."""
+    uses_defaults = case.job.tuning == "library" or case.settings.get("driver", "native") != "native"
+    return case.job.precision != "fp32" and uses_defaults and case.backend not in ("ds", "ddp")
+
+
 def _same_forward(first: Case, second: Case) -> bool:
     facts = [measures.effective(case) for case in (first, second)]
     raw = " ".join(key for case in (first, second) for key in flatten(case.settings.get("deepspeed") or {}))
@@ -106,14 +134,16 @@ def _same_forward(first: Case, second: Case) -> bool:
     kernels = ("attention", "autocast") if first.mode == "gpu" else ("attention",)
     if facts[0].get("dropout") and any(facts[0].get(key) != facts[1].get(key) for key in kernels):
         return False
-    # Left to their defaults, the libraries round different buffers and inputs to 16 bits.
-    if first.job.precision != "fp32" and "library" in (first.job.tuning, second.job.tuning):
+    # Rounded rotary tables change a trained model's loss by more than any tolerance that could catch a fault.
+    if first.settings.get("weights") != "random" and (_rounds_buffers(first) or _rounds_buffers(second)):
         return False
     return _signature(first, _FORWARD_KEYS) == _signature(second, _FORWARD_KEYS)
 
 
 def _same_update(first: Case, second: Case) -> bool:
     has_own = any({"optimizer", "scheduler"} & set(case.settings.get("deepspeed") or ()) for case in (first, second))
+    if any(measures.effective(case).get("optimizer_maths_changed") for case in (first, second)):
+        return False
     return not has_own and _signature(first, _UPDATE_KEYS) == _signature(second, _UPDATE_KEYS)
 
 
@@ -128,6 +158,7 @@ def _tolerance(first: Case, second: Case) -> Tolerance:
         return FP32
     facts = [measures.effective(case) for case in (first, second)]
     same_kernels = all(facts[0].get(key) == facts[1].get(key) for key in ("autocast", "attention"))
+    same_kernels = same_kernels and not (_rounds_buffers(first) or _rounds_buffers(second))
     # ZeRO-3 rounds once more where it adds a bias, which shows only when biases are not zero.
     return SAME_ROUNDING if same_kernels and first.settings.get("weights") == "random" else OTHER_ROUNDING
 
@@ -173,5 +204,8 @@ def disagreements(cases: Sequence[Case]) -> dict[str, str]:
         for name in outliers:
             other, difference = next(iter(conflicts.pop(name).items()))
             faults[name] = f"Its {difference} for {other}, which should do the same maths."
-        conflicts = {name: {peer: text for peer, text in found.items() if peer not in outliers} for name, found in conflicts.items()}
+        conflicts = {
+            name: {peer: text for peer, text in found.items() if peer not in outliers}
+            for name, found in conflicts.items()
+        }
     return faults

@@ -3,14 +3,17 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardbench import __version__
 from shardbench.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from shardbench.result import Result
 
 app = typer.Typer(
     help="Run one model under DeepSpeed ZeRO, fairscale FSDP and torch FSDP, and compare memory and step time.",
@@ -27,10 +30,13 @@ _RESULT_HELP = "A run's folder, or its result.json."
 Scenario = Annotated[
     str, typer.Argument(metavar="SCENARIO", help="A built-in name, a YAML file, a Hugging Face model id or a folder.")
 ]
-Backends = Annotated[str | None, typer.Option(metavar="A,B", help="Any of ds, fairscale, fsdp, fsdp2 and ddp.")]
+Backends = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Any of ds, fairscale, fsdp, fsdp2, ddp and device-map.")
+]
 Ranks = Annotated[int | None, typer.Option(metavar="N", help="Default: every visible GPU; else 2 on CPU, or 8.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a scenario key.")]
 Vary = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One case per value; several multiply.")]
+Configs = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A DeepSpeed or accelerate config to run.")]
 Repeats = Annotated[int | None, typer.Option(metavar="N", help="Launches per case. Default: 5 on GPUs, 3 on CPU.")]
 GpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory of each GPU, such as 40GiB.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the run's folder is created.")]
@@ -56,7 +62,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -66,9 +74,12 @@ def run(
     scenario: Scenario,
     backends: Backends = None,
     ranks: Ranks = None,
-    mode: Annotated[str, typer.Option("--mode", metavar="MODE", help="auto, gpu, emulated, cpu or predicted.")] = "auto",
+    mode: Annotated[
+        str, typer.Option("--mode", metavar="MODE", help="auto, gpu, emulated, cpu or predicted.")
+    ] = "auto",
     settings: Settings = None,
     vary: Vary = None,
+    config: Configs = None,
     repeats: Repeats = None,
     gpu_memory: GpuMemory = None,
     out: Out = Path("results"),
@@ -76,20 +87,36 @@ def run(
     timeout: Timeout = None,
 ) -> None:
     """Run a scenario under each backend, and compare them."""
-    from shardbench import api, plan, runner
-    from shardbench.report import text
+    from shardbench import api, cluster, plan
+    from shardbench.forks import ForkServer
 
     form = _choice(form, TEXT_FORMATS)
-    keys = plan.command_line_settings(settings or [], backends, ranks)
-    variations = plan.parse_variations(vary or [])
+    options = plan.command_line_settings(settings or [], backends, ranks)
+    options |= {"mode": mode, "vary": plan.parse_variations(vary or []), "config": config or [], "repeats": repeats}
+    options |= {"out": out, "timeout": timeout} | ({"gpu_memory": gpu_memory} if gpu_memory else {})
+    if (seat := cluster.seat()) is None:
+        _answer(lambda: api.run(scenario, **options), form)
+    elif seat.rank == 0:
+        with cluster.Lead(seat, out) as lead:
+            _answer(lambda: api.run(scenario, server=lead, **options), form)
+    else:
+        with ForkServer() as server:
+            cluster.Follower(seat, out, server).follow()
+
+
+def _answer(work: "Callable[[], Result]", form: str) -> None:
+    from shardbench.report import text
+    from shardbench.result import load
+    from shardbench.runner import Interrupted
+
     try:
-        result = api.run(
-            scenario, mode=mode, vary=variations, repeats=repeats, gpu_memory=gpu_memory, out=out, timeout=timeout, **keys
-        )
-        code = 0 if result.ok else 1
-    except runner.Interrupted as interruption:
-        result, code = api.load(interruption.folder), 130
-    _notice(f"Saved in {result.path}\n")
+        result = work()
+        code = 0 if result.ok and result.record.finished else 1
+    except Interrupted as interruption:
+        result, code = load(interruption.folder), 130
+    _notice(
+        f"Saved in {result.path}" + ("" if result.record.finished else "; `shardbench resume` can finish it") + "\n"
+    )
     print(text.render([result.record], form))
     raise typer.Exit(code)
 
@@ -101,6 +128,7 @@ def predict(
     ranks: Ranks = None,
     settings: Settings = None,
     vary: Vary = None,
+    config: Configs = None,
     repeats: Repeats = None,
     gpu_memory: GpuMemory = None,
     out: Out = Path("results"),
@@ -108,7 +136,44 @@ def predict(
     timeout: Timeout = None,
 ) -> None:
     """Predict GPU memory with no GPU: run, with --mode predicted."""
-    run(scenario, backends, ranks, "predicted", settings, vary, repeats, gpu_memory, out, form, timeout)
+    run(scenario, backends, ranks, "predicted", settings, vary, config, repeats, gpu_memory, out, form, timeout)
+
+
+@app.command()
+def resume(
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help=_RESULT_HELP)],
+    form: Format = "table",
+    timeout: Timeout = None,
+) -> None:
+    """Finish an interrupted run, without repeating its finished launches."""
+    from shardbench import api
+
+    _answer(lambda: api.resume(result, timeout=timeout), _choice(form, TEXT_FORMATS))
+
+
+@app.command()
+def fit(
+    scenario: Scenario,
+    gpu_memory: Annotated[str, typer.Option(metavar="SIZE", help="The memory of each GPU, such as 40GiB.")],
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The memory of each node.")] = None,
+    ranks: Ranks = None,
+    ranks_per_node: Annotated[int | None, typer.Option(metavar="N", help="Default: up to 8.")] = None,
+    backends: Backends = None,
+    settings: Settings = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The setup to start from.")] = None,
+    out: Out = Path("results"),
+    form: Format = "table",
+) -> None:
+    """Find the fastest setup that fits, without changing the training maths."""
+    from shardbench import fitting, plan
+
+    form, keys = _choice(form, TEXT_FORMATS), plan.command_line_settings(settings or [], backends, ranks)
+    keys.pop("gpu_memory", None)
+    keys |= {} if ranks_per_node is None else {"ranks_per_node": ranks_per_node}
+    answer = fitting.fit(scenario, gpu_memory, host_memory=host_memory, config=config, out=out, **keys)
+    _notice("\n".join([f"Saved in {answer.result.path}", *(answer.notes if form in ("csv", "json") else [""])]))
+    print(answer.render(form))
+    raise typer.Exit(0 if answer.setups else 1)
 
 
 @app.command()
@@ -185,9 +250,41 @@ def dashboard(
 
 
 @app.command()
+def inspect(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A DeepSpeed or accelerate config.")],
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="table, md or json.")] = "table",
+) -> None:
+    """Say what becomes of each key of a config file, and warn about its traps."""
+    from shardbench.report.inspection import render
+    from shardbench.translate import importer
+
+    account = importer.read(file)
+    print(render(account, _choice(form, ("table", "md", "json"))))
+    if account.is_incomplete:
+        raise UserError(f"{account.errors[0]} Correct the path, or inspect that file itself.")
+
+
+@app.command()
+def export(
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help=_RESULT_HELP)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")],
+    case: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One case. Default: each, in its own folder.")
+    ] = None,
+) -> None:
+    """Write cases out as DeepSpeed and accelerate configs, and print their launch commands."""
+    from shardbench import store
+    from shardbench.export import write_cases
+
+    print("\n".join(write_cases(store.load(result), case, out).values()))
+
+
+@app.command()
 def validate(
     scenario: Scenario = "validation",
-    minutes: Annotated[float, typer.Option(min=0.1, max=10_000, help="Stop after this long, and keep what finished.")] = 8.5,
+    minutes: Annotated[
+        float, typer.Option(min=0.1, max=10_000, help="Stop after this long, and keep what finished.")
+    ] = 8.5,
     out: Out = Path("results"),
     form: Format = "table",
 ) -> None:

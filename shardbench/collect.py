@@ -3,7 +3,7 @@
 import contextlib
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Ending(NamedTuple):
     silent_seconds: float | None = None
     stopped: Sequence[int] = ()
     interrupted: bool = False
+    lost: Collection[int] = ()
 
 
 def oom_kill_count() -> int:
@@ -71,8 +72,13 @@ def _blame(
     """In order of strength: a recorded cause, a signal that we did not send, an exception, then silence."""
     if ending.interrupted:
         return "interrupted", 0, "The run was interrupted"
+    if lost := [rank for rank in ending.lost if rank < len(files)]:
+        return "killed", min(lost), "Its node stopped answering"
     errors = sorted(
-        (event["time"], rank, event) for rank, found in enumerate(events) for event in found if event["event"] == "error"
+        (event["time"], rank, event)
+        for rank, found in enumerate(events)
+        for event in found
+        if event["event"] == "error"
     )
     for _, rank, error in errors:
         if error["status"] != "crashed":

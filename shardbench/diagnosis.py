@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,12 @@ from shardbench.errors import UserError
 from shardbench.forks import ForkServer
 from shardbench.report.grid import Grid
 from shardbench.report.text import aligned, paragraph
-from shardbench.spec import BACKENDS
 from shardbench.support import REGISTRY
 from shardbench.units import format_bytes, format_seconds
 
 _SMALLEST_MODEL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
 _LIMITS = {
-    "ds": "offload optimizer or all",
+    "ds": "offload optimizer, all or nvme",
     "fairscale": "offload all; no pure-bf16 at stage 3",
     "fsdp": "offload all",
     "fsdp2": "offload all",
@@ -64,7 +64,7 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
     """Each backend really trains a very small model."""
     mode, ranks = ("gpu", min(gpu_count, 2)) if gpu_count else ("cpu", 2)
     with tempfile.TemporaryDirectory() as out:
-        trial = {"model": _SMALLEST_MODEL, "precision": "fp32", "warmup": 2, "steps": 1, "backends": BACKENDS}
+        trial = {"model": _SMALLEST_MODEL, "precision": "fp32", "warmup": 2, "steps": 1, "backends": list(_LIMITS)}
         result = api.run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
     cells, fixes = [], []
     for case in result.record.cases:
@@ -83,7 +83,16 @@ def examine() -> tuple[str, bool]:
     needed = dict.fromkeys(["transformers", *(info.package for info in REGISTRY.values())])
     if missing := [name for name in needed if name not in versions]:
         lines.append(f"Missing: {', '.join(missing)}. Run `pip install {' '.join(missing)}`.")
-    lines += [_compiler("c++", "optimizer_kernel=deepspeed"), _compiler("nvcc", "optimizer_kernel=deepspeed on GPUs")]
+    lines += [
+        _compiler("c++", "optimizer_kernel=deepspeed and offload=nvme"),
+        _compiler("nvcc", "optimizer_kernel=deepspeed on GPUs"),
+    ]
+    has_aio = any(Path(folder, "libaio.h").exists() for folder in ("/usr/include", f"{sys.prefix}/include"))
+    lines.append(
+        "libaio: found"
+        if has_aio
+        else "libaio: headers not found. offload=nvme needs them (libaio-dev on Debian), c++ and --set nvme_path=DIR."
+    )
     if {"torch", "transformers"} & set(missing):
         return "\n".join(paragraph(line, "  ") for line in lines), False
     with ForkServer() as server:

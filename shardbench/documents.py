@@ -1,6 +1,7 @@
 """Read YAML and JSON as people save them, within limits that refuse hostile files quickly."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,11 +68,21 @@ def _plain(value: Any, depth: int = 0) -> Any:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, dict):
         return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
         return [_plain(item, depth + 1) for item in value]
     if not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f"{value!r} is not text, a finite number, a list or a mapping")
     return value
+
+
+def plain(value: Any, origin: str) -> Any:
+    """Settings that were given in Python, as a file would have given them."""
+    try:
+        return _plain(value)
+    except ValueError as error:
+        raise UserError(f"Cannot use {origin}: {error}.") from None
 
 
 def parse(text: str, origin: str, *, as_json: bool = False) -> Any:

@@ -15,6 +15,7 @@ import psutil
 
 from shardbench import __version__, gpus
 from shardbench.record import Device, Environment, Source
+from shardbench.spec import Job
 
 PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "fairscale", "peft", "bitsandbytes")
 _RECORDED = re.compile(
@@ -45,6 +46,14 @@ def package_versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def used_devices(devices: Sequence[dict[str, Any]], jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    return (
+        list(devices[: max(job.processes * job.gpus_per_process for job in jobs)])
+        if jobs[0].mode in ("gpu", "emulated")
+        else []
+    )
 
 
 def describe(devices: Sequence[dict[str, Any]]) -> Environment:

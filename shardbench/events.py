@@ -46,10 +46,10 @@ class RankFiles(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, files: RankFiles) -> None:
+    def __init__(self, files: RankFiles, position_file: Path | None = None) -> None:
         self.position = Position()
         self._events = files.events.open("ab", buffering=0)
-        with files.position.open("w+b", buffering=0) as file:
+        with (position_file or files.position).open("w+b", buffering=0) as file:
             file.write(_POSITION.pack(0, 0, b"start"))
             self._shared = mmap.mmap(file.fileno(), _POSITION.size)
 

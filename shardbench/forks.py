@@ -49,6 +49,12 @@ class ForkServer:
         self._modules = [*_PRELOADED, *preload]
         self._exit_codes: dict[int, int] = {}
         self.devices: list[dict[str, Any]] | None = None
+        # Used when torchrun or srun has started the run (cluster.py): its ranks in all and per node, a folder that
+        # all of them see, where the result is, and the ranks whose node has gone.
+        self.cluster: tuple[int, int] | None = None
+        self.meeting_place: Path | None = None
+        self.result_folder: Path | None = None
+        self.lost_ranks: set[int] = set()
         self._start()
 
     def _start(self) -> None:
@@ -91,10 +97,14 @@ class ForkServer:
     def prepare(self, modules: Iterable[str], variables: Mapping[str, str]) -> None:
         """Import more. Libraries read some variables once, at import, so other variables need a new server."""
         if self._process.poll() is not None or self._variables not in ({}, variables):
-            self.close()
+            self._stop()
             self._start()
         self._variables = dict(variables)
         self._ask("preload", modules=list(modules), variables=self._variables)
+
+    def remove_on_exit(self, folder: Path) -> None:
+        """The server outlives a launcher that is killed, so it is the one to clean up."""
+        self._ask("remove_on_exit", folder=str(folder))
 
     def spawn(self, task: str, arguments: Mapping[str, Any], log: Path, variables: Mapping[str, str]) -> int:
         return self._ask(
@@ -142,6 +152,9 @@ class ForkServer:
         return reply["value"]
 
     def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
         self._process.terminate()
         try:
             self._process.communicate(timeout=30)

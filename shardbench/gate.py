@@ -89,14 +89,20 @@ def snapshot(run: Run, case: Case) -> Snapshot:
     }
     own = flatten({key: value for key, value in settings.items() if key not in ("model", "facts")})
     own |= {"attention": measures.effective(case).get("attention", own.get("attention"))}
-    return Snapshot(case.name, case.backend, case.status, case.reason, workload, own, memory, measures.launch_times(case))
+    return Snapshot(
+        case.name, case.backend, case.status, case.reason, workload, own, memory, measures.launch_times(case)
+    )
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     def show(value: Any) -> str:
         return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
 
-    keys = [key for key in {**before, **after} if before.get(key) != after.get(key) and {} not in (before.get(key), after.get(key))]
+    keys = [
+        key
+        for key in {**before, **after}
+        if before.get(key) != after.get(key) and {} not in (before.get(key), after.get(key))
+    ]
     return [f"{key}: {show(before.get(key))} -> {show(after.get(key))}" for key in keys]
 
 
@@ -108,7 +114,9 @@ def _status_finding(before: Snapshot, after: Snapshot | None) -> Finding | None:
         return None if after.status == "ok" else still
     ranking = [2 if status == "ok" else 1 if status in OUT_OF_MEMORY else 0 for status in (before.status, after.status)]
     newly_breaks = before.status == "unsupported" and ranking[1] == 0
-    verdict: Verdict = "improved" if after.status == "ok" else "regressed" if ranking[1] < ranking[0] or newly_breaks else "unchanged"
+    verdict: Verdict = (
+        "improved" if after.status == "ok" else "regressed" if ranking[1] < ranking[0] or newly_breaks else "unchanged"
+    )
     return Finding(after.name, "status", verdict, before.status, after.status, detail=after.reason or "")
 
 
@@ -145,7 +153,9 @@ def time_verdicts(pairs: Sequence[tuple[list[float], list[float]]], threshold: f
     return verdicts
 
 
-def judge(pairs: Sequence[tuple[Snapshot, Snapshot | None]], memory_threshold: float, time_threshold: float) -> list[Finding]:
+def judge(
+    pairs: Sequence[tuple[Snapshot, Snapshot | None]], memory_threshold: float, time_threshold: float
+) -> list[Finding]:
     timed = [(before, after) for before, after in pairs if after and before.times and after.times]
     verdicts = time_verdicts([(before.times, after.times) for before, after in timed], time_threshold)
     time_findings = {}
@@ -186,7 +196,19 @@ def compare(baseline: Run, candidate: Run, memory_threshold: float, time_thresho
     findings = judge(pairs, memory_threshold, time_threshold)
     if not matched or all(finding.metric == "status" and finding.verdict == "unchanged" for finding in findings):
         raise UserError("These results share no case that has figures. Run both with the same backends and --vary.")
-    differences = changes(*({**run.environment.packages, "driver": run.environment.driver, **run.environment.variables, "commit": run.source.commit} for run in (baseline, candidate)))
-    differences += [f"{after.name}: {change}" for before, after in matched for change in changes(before.settings, after.settings)]
+    differences = changes(
+        *(
+            {
+                **run.environment.packages,
+                "driver": run.environment.driver,
+                **run.environment.variables,
+                "commit": run.source.commit,
+            }
+            for run in (baseline, candidate)
+        )
+    )
+    differences += [
+        f"{after.name}: {change}" for before, after in matched for change in changes(before.settings, after.settings)
+    ]
     known = {after.name for _, after in matched}
     return Judgement(findings, differences, [case.name for case in new if case.name not in known])

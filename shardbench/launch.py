@@ -3,20 +3,23 @@
 import contextlib
 import os
 import secrets
+import shutil
 import signal
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from shardbench import collect
+from shardbench import collect, disk
 from shardbench.environment import usable_cores
+from shardbench.errors import UserError
 from shardbench.events import Position, RankFiles
 from shardbench.forks import ForkServer, ServerLost, loopback_variables
 from shardbench.record import Launch
 from shardbench.spec import Job, Mode
-from shardbench.support import worker_module
+from shardbench.support import backend_module, worker_module
 
 # Set-up can load, compile and write checkpoints in silence.
 SETUP_SILENCE_SECONDS = 900.0
@@ -31,8 +34,17 @@ def prepare(server: ForkServer, mode: Mode, jobs: Sequence[Job], model_modules: 
     """Preload what these jobs need, as far as that is safe before a fork."""
     on_gpu = mode in ("gpu", "emulated")
     # Importing DeepSpeed asks the driver for the device count, so with a GPU each rank imports it.
-    modules = [worker_module(job) for job in jobs if not (on_gpu and job.backend == "ds")]
-    variables = {"DS_ACCELERATOR": "cpu" if mode == "cpu" else "cuda"} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    modules = [
+        module(job)
+        for job in jobs
+        if not (on_gpu and job.backend == "ds")
+        for module in (backend_module, worker_module)
+    ]
+    # peft can import bitsandbytes, which asks too.
+    model_modules = [module for module in model_modules if not (on_gpu and module.startswith("peft"))]
+    variables = {"DS_ACCELERATOR": "cpu" if mode == "cpu" else "cuda"} | (
+        {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    )
     server.prepare(dict.fromkeys([*modules, *model_modules]), variables)
 
 
@@ -53,12 +65,27 @@ class Running:
         self._failed: float | None = None
         self.positions = [Position()] * job.processes
         folder.mkdir(parents=True)
-        rendezvous = (server.scratch / f"rendezvous-{secrets.token_hex(8)}").as_posix()
+        self._temporary: list[Path] = []
+        if job.offload == "nvme" and job.nvme_path:
+            job = job.model_copy(update={"nvme_path": self._temporary_folder(job.nvme_path)})
+        if disk.work_bytes(job):
+            job = job.model_copy(update={"work_folder": self._temporary_folder(job.checkpoint_dir or str(folder))})
+        rendezvous = ((server.meeting_place or server.scratch) / f"rendezvous-{secrets.token_hex(8)}").as_posix()
         arguments = {"job": job.model_dump(), "folder": str(folder.resolve()), "rendezvous": rendezvous}
         self.pids = [
             server.spawn("rank:main", arguments, files.log.resolve(), rank_variables(job, files.rank))
             for files in self._files
         ]
+
+    def _temporary_folder(self, parent: str) -> str:
+        try:
+            Path(parent).mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix="shardbench-", dir=parent)).resolve()
+        except OSError as error:
+            raise UserError(f"Cannot create a folder in {parent}: {error.strerror}. Choose another.") from None
+        self._temporary.append(folder)
+        self._server.remove_on_exit(folder)
+        return str(folder)
 
     def poll(self) -> Launch | None:
         try:
@@ -76,11 +103,13 @@ class Running:
                 self._failed = now
         if None not in codes or (self._failed is not None and now - self._failed > _GRACE_SECONDS):
             self._server.end(self.pids)
-            return self._outcome(collect.Ending(codes, oom_killed=collect.oom_kill_count() > self._oom_kills))
+            return self._outcome(
+                collect.Ending(codes, collect.oom_kill_count() > self._oom_kills, lost=self._server.lost_ranks)
+            )
         self._note_progress(now)
         if now - self._moved <= self._allowed_silence():
             return None
-        stopped = [rank for rank, pid in enumerate(self.pids) if _is_stopped(pid)]
+        stopped = [rank for rank, pid in enumerate(self.pids) if pid > 0 and _is_stopped(pid)]
         self._server.signal(self.pids, signal.SIGUSR1)  # each rank writes its stacks to its log
         time.sleep(0.3)
         self._server.end(self.pids)
@@ -109,6 +138,8 @@ class Running:
     def _outcome(self, ending: collect.Ending) -> Launch:
         launch = collect.collect(self._files, ending)
         launch.seconds = time.monotonic() - self._started
+        for folder in self._temporary:
+            shutil.rmtree(folder, ignore_errors=True)
         for files in self._files:
             files.events.unlink(missing_ok=True)
             files.position.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean, median
 from typing import Any
 
@@ -28,7 +28,7 @@ def trusted_ranks(case: Case) -> list[Rank]:
 
 
 def effective(case: Case) -> dict[str, Any]:
-    return next((rank.effective for launch in case.launches for rank in launch.ranks if rank.effective), {})
+    return next((dict(rank.effective) for launch in case.launches for rank in launch.ranks if rank.effective), {})
 
 
 def training_readings(rank: Rank) -> list[Reading]:
@@ -51,7 +51,11 @@ def phase_peaks(case: Case) -> dict[str, int]:
     """Allocated bytes by phase, on the worst rank."""
     peaks: dict[str, int] = {}
     for rank in trusted_ranks(case):
-        for phases in (rank.setup, *(step.phases for step in rank.steps if not step.timed)):
+        for phases in (
+            rank.setup,
+            rank.checkpoint.phases if rank.checkpoint else {},
+            *(step.phases for step in rank.steps if not step.timed),
+        ):
             for phase, reading in phases.items():
                 if reading.peak_allocated_bytes is not None:
                     peaks[phase] = max(peaks.get(phase, 0), reading.peak_allocated_bytes)
@@ -59,18 +63,49 @@ def phase_peaks(case: Case) -> dict[str, int]:
 
 
 def ranks_per_node(case: Case) -> int:
-    return min(case.ranks, case.settings.get("ranks_per_node") or 8)
+    return case.job.ranks_per_node or case.ranks
 
 
-def host_peak(case: Case) -> int | None:
+def all_readings(rank: Rank) -> list[Reading]:
+    return [*rank.setup.values(), *training_readings(rank), *checkpoint_readings(rank)]
+
+
+def phase_seconds(case: Case, *phases: str) -> float | None:
+    """Of set-up or checkpoint phases together: the slowest rank, averaged over launches."""
+
+    def of(rank: Rank) -> float:
+        readings = rank.setup | (rank.checkpoint.phases if rank.checkpoint else {})
+        return sum(readings[phase].seconds or 0 for phase in phases if phase in readings)
+
+    times = [max(map(of, launch.ranks), default=0) for launch in trusted(case)]
+    return fmean(times) if any(times) else None
+
+
+def checkpoint_readings(rank: Rank) -> list[Reading]:
+    return list(rank.checkpoint.phases.values()) if rank.checkpoint else []
+
+
+def device_peaks(case: Case) -> list[int]:
+    """Under a device map, each GPU's training peak."""
+    readings = [
+        reading.peaks_by_device
+        for rank in trusted_ranks(case)
+        for reading in training_readings(rank)
+        if reading.peaks_by_device
+    ]
+    return [max(peaks) for peaks in zip(*readings, strict=False)]
+
+
+def host_peak(case: Case, readings_of: Callable[[Rank], Iterable[Reading]] = all_readings) -> int | None:
     """The fullest node. Where one rank stands for all, it is counted once for each rank of a node."""
     totals: Counter[tuple[int, int]] = Counter()
     for index, launch in enumerate(trusted(case)):
-        copies = ranks_per_node(case) if len(launch.ranks) < case.ranks else 1
+        # Under rank0 init only rank 0 holds the model, so the other ranks are like it in training only.
+        others = ranks_per_node(case) - 1 if len(launch.ranks) < case.ranks else 0
         for rank in launch.ranks:
-            readings = [*rank.setup.values(), *training_readings(rank)]
-            if (peak := _largest(reading.host_peak_bytes for reading in readings)) is not None:
-                totals[index, rank.node] += copies * peak
+            if (peak := _largest(reading.host_peak_bytes for reading in readings_of(rank))) is not None:
+                alike = min(peak, rank_peak(rank, "host_peak_bytes") or 0)
+                totals[index, rank.node] += peak + others * (alike if case.settings.get("init") == "rank0" else peak)
     return _largest(totals.values())
 
 
@@ -81,7 +116,10 @@ def allocator_retries(case: Case) -> int | None:
 
 def timed_steps(launch: Launch) -> list[float]:
     """The step times of the slowest rank."""
-    by_rank = [[step.seconds for step in rank.steps if step.timed and not step.skipped and step.seconds] for rank in launch.ranks]
+    by_rank = [
+        [step.seconds for step in rank.steps if step.timed and not step.skipped and step.seconds]
+        for rank in launch.ranks
+    ]
     return max(by_rank, key=sum, default=[])
 
 

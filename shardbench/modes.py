@@ -7,7 +7,7 @@ import psutil
 from shardbench.environment import usable_cores
 from shardbench.errors import UserError, suggest
 from shardbench.plan import Draft
-from shardbench.spec import MODES, Mode, ModelFacts, Scenario
+from shardbench.spec import MODES, Mode, ModelFacts
 from shardbench.units import GIB, format_bytes, format_count, plural
 
 DEFAULT_REPEATS: dict[Mode, int] = {"gpu": 5, "emulated": 3, "cpu": 3, "predicted": 1}
@@ -28,14 +28,16 @@ def parse(name: str) -> Mode | None:
     return None
 
 
-def ranks_for(scenario: Scenario, mode: Mode, gpus: int) -> int:
-    if scenario.ranks:
-        return scenario.ranks
+def ranks_for(draft: Draft, mode: Mode, gpus: int) -> int:
+    if draft.backend == "device-map":
+        return 1
+    if draft.scenario.ranks:
+        return draft.scenario.ranks
     return gpus if gpus >= 2 else 2 if mode == "cpu" else 8
 
 
 def require(mode: Mode, drafts: Sequence[Draft], gpus: int) -> None:
-    ranks = max(ranks_for(draft.scenario, mode, gpus) for draft in drafts)
+    ranks = max(ranks_for(draft, mode, gpus) for draft in drafts)
     if mode in ("gpu", "emulated") and not gpus:
         raise UserError(f"Mode {mode} needs a GPU and none is visible. Try --mode predicted, or `shardbench doctor`.")
     if mode == "gpu" and ranks > gpus:
@@ -47,7 +49,7 @@ def require(mode: Mode, drafts: Sequence[Draft], gpus: int) -> None:
 
 
 def _too_large_for_cpu(draft: Draft, facts: ModelFacts) -> str | None:
-    scenario, ranks = draft.scenario, ranks_for(draft.scenario, "cpu", 0)
+    scenario, ranks = draft.scenario, ranks_for(draft, "cpu", 0)
     tokens = scenario.batch_size * scenario.seq_len
     # Unsharded Adam state, fp32 logits with their gradients, and each rank's interpreter.
     needed = ranks * (16 * facts.parameters + 16 * tokens * (facts.vocab_size or 0) + _PROCESS_BYTES)
@@ -61,11 +63,13 @@ def _too_large_for_cpu(draft: Draft, facts: ModelFacts) -> str | None:
 
 def choose(drafts: Sequence[Draft], facts: Sequence[ModelFacts], gpus: int, has_limit: bool) -> tuple[Mode, str]:
     """One mode for the whole run, so that its cases can be compared, and the reason for it."""
+    if (mapped := max(draft.scenario.mapped_gpus * (draft.backend == "device-map") for draft in drafts)) > gpus:
+        return "predicted", f"the device map needs {plural(mapped, 'GPU')}, and {gpus or 'none'} can be seen"
     if gpus:
-        ranks = max(ranks_for(draft.scenario, "gpu", gpus) for draft in drafts)
+        ranks = max(ranks_for(draft, "gpu", gpus) for draft in drafts)
         return "gpu" if ranks <= gpus else "emulated", f"{plural(gpus, 'GPU')} visible for {plural(ranks, 'rank')}"
-    if has_limit:
-        return "predicted", "no GPU is visible, and --gpu-memory asks about one"
+    if has_limit or any(draft.scenario.gpu_memory for draft in drafts):
+        return "predicted", "no GPU is visible, and the run asks what fits on one"
     for draft, model in zip(drafts, facts, strict=True):
         if obstacle := _too_large_for_cpu(draft, model):
             return "predicted", f"no GPU is visible, and {obstacle}"

@@ -12,8 +12,25 @@ from shardbench.documents import merge, nest, parse
 from shardbench.errors import UserError, suggest
 from shardbench.spec import INSPECTED_STEPS, Backend, Job, Mode, ModelFacts, Options, Scenario, validate
 from shardbench.translate import deepspeed
+from shardbench.translate.account import normalise
 
 MAX_CASES = 1000
+# For the modes in which the cluster is not there to be asked.
+ASSUMED_RANKS_PER_NODE = 8
+# Adafactor has no fused kernel, and FSDP2 cannot use SGD's.
+_USUAL_KERNELS = {"adamw": "fused", "adafactor": "loop", "sgd": "foreach"}
+
+
+class Variant(NamedTuple):
+    """One of a scenario's named cases, or an imported file."""
+
+    name: str | None
+    settings: Mapping[str, Any]
+    # What applies where the scenario too is silent.
+    defaults: Mapping[str, Any] = {}
+    # Rows per step over all ranks, with the key that gives way to reach them.
+    total_batch: tuple[int, str] | None = None
+    notes: tuple[str, ...] = ()
 
 
 class Draft(NamedTuple):
@@ -23,13 +40,7 @@ class Draft(NamedTuple):
     backend: Backend
     scenario: Scenario
     varied: dict[str, Any]
-
-
-class Variant(NamedTuple):
-    """One of a scenario's named cases."""
-
-    name: str | None
-    settings: Mapping[str, Any]
+    variant: Variant
 
 
 def _split(assignment: str, flag: str) -> tuple[str, str]:
@@ -65,9 +76,9 @@ def show(value: Any) -> str:
 
 def override(settings: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
     model = update.get("model")
-    if isinstance(model, dict) and "model_type" in model:
-        # Another architecture replaces the old one: their keys must not mix.
-        settings = {key: value for key, value in settings.items() if key != "model"}
+    if isinstance(model, str) or (isinstance(model, dict) and "model_type" in model):
+        # Another model replaces the old one: their keys must not mix.
+        settings = {key: value for key, value in settings.items() if key not in ("model", "model_args")}
     elif isinstance(model, dict) and isinstance(settings.get("model"), str):
         raise UserError(
             f"model.{next(iter(model), 'KEY')} cannot be set on '{settings['model']}', which is not an inline config. "
@@ -94,14 +105,19 @@ def _combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
 
 
-def _drafts(base: Mapping[str, Any], variant: Variant, settings: Mapping[str, Any], varied: dict[str, Any]) -> list[Draft]:
-    own = override(base, variant.settings)
+def _drafts(
+    base: Mapping[str, Any], variant: Variant, settings: Mapping[str, Any], varied: dict[str, Any]
+) -> list[Draft]:
+    own = override({**variant.defaults, **base}, variant.settings)
     merged = override(own, settings)
     for key, value in varied.items():
         merged = override(merged, nest(key, value))
     scenario = validate(Scenario, merged)
     # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
-    varied = varied | {key: getattr(scenario, key) for key in varied.keys() & Scenario.model_fields.keys() - {"model"}}
+    plain_keys = {
+        key for key, value in varied.items() if not isinstance(value, dict) and key not in ("model", "gpu_memory")
+    }
+    varied = varied | scenario.model_dump(include=plain_keys)
     suffix = "".join(f" {key}={show(value)}" for key, value in varied.items() if key != "backends")
     backends = list(dict.fromkeys(scenario.backends))
     if "backends" in variant.settings:
@@ -109,14 +125,19 @@ def _drafts(base: Mapping[str, Any], variant: Variant, settings: Mapping[str, An
         named = validate(Scenario, own).backends
         backends = [backend for backend in named if backend in backends]
         if len(named) == 1:
-            return [Draft(f"{variant.name}{suffix}", backend, scenario, varied) for backend in backends]
+            return [Draft(f"{variant.name}{suffix}", backend, scenario, varied, variant) for backend in backends]
     label = f" {variant.name}" if variant.name else ""
-    return [Draft(backend + label + suffix, backend, scenario, varied) for backend in backends]
+    return [Draft(backend + label + suffix, backend, scenario, varied, variant) for backend in backends]
 
 
-def expand(base: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Sequence[Any]]) -> list[Draft]:
-    """Later sources win: the scenario, a named case, the command line, then the varied keys."""
-    variants, combinations = _named_cases(base), _combinations(vary)
+def expand(
+    base: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    vary: Mapping[str, Sequence[Any]],
+    imported: Sequence[Variant] = (),
+) -> list[Draft]:
+    """Later sources win: the scenario, a named case or an imported file, the command line, then the varied keys."""
+    variants, combinations = imported or _named_cases(base), _combinations(vary)
     base = {key: value for key, value in base.items() if key != "cases"}
     drafts: dict[str, Draft] = {}
     for varied, variant in itertools.product(combinations, variants):
@@ -128,11 +149,44 @@ def expand(base: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[s
     return list(drafts.values())
 
 
+def _reach_total_batch(draft: Draft, ranks: int) -> dict[str, int]:
+    if draft.variant.total_batch is None:
+        return {}
+    total, key = draft.variant.total_batch
+    others = ranks * (draft.scenario.batch_size if key == "grad_accum" else draft.scenario.grad_accum)
+    if total % others:
+        raise UserError(
+            f"{draft.name}: train_batch_size {total} does not divide among {ranks} ranks at {others // ranks} each, "
+            f"so DeepSpeed would reject it. Choose other --ranks, or --set {key}."
+        )
+    return {key: total // others}
+
+
+def _layout(scenario: Scenario, mode: Mode, ranks: int) -> dict[str, Any]:
+    per_node = min(ranks, scenario.ranks_per_node or (ranks if mode in ("gpu", "cpu") else ASSUMED_RANKS_PER_NODE))
+    group = per_node if scenario.shard_group == "node" else scenario.shard_group
+    if isinstance(group, int) and ranks % group:
+        raise UserError(
+            f"Groups of {group} do not divide {ranks} ranks. Change shard_group, ranks_per_node or --ranks."
+        )
+    return {"mode": mode, "ranks": ranks, "ranks_per_node": per_node}
+
+
 def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int, gpu_memory: int | None = None) -> Job:
     settings = draft.scenario.model_dump(include=set(Options.model_fields))
-    settings |= {"backend": draft.backend, "mode": mode, "ranks": ranks, "facts": facts, "gpu_memory": gpu_memory}
+    limit = None if mode == "cpu" else gpu_memory or draft.scenario.gpu_memory
+    settings |= {"backend": draft.backend, "facts": facts, "gpu_memory": limit}
+    if "optimizer_kernel" not in draft.scenario.model_fields_set:
+        settings["optimizer_kernel"] = _USUAL_KERNELS[draft.scenario.optimizer]
+    if draft.scenario.quantize != "none" and not draft.scenario.lora:
+        raise UserError("4-bit weights are frozen, so there would be nothing to train. Add --set lora.r=16.")
+    if draft.backend == "device-map" and not draft.scenario.max_memory:
+        raise UserError("device-map needs limits. Add, for example, --set 'max_memory={0: 10GiB, 1: 10GiB}'.")
+    settings |= _layout(draft.scenario, mode, ranks) | _reach_total_batch(draft, ranks)
     settings["warmup"] = max(settings["warmup"], INSPECTED_STEPS)
-    if draft.backend != "ds":
-        return Job(**settings | {"deepspeed": {}})
+    settings["deepspeed"] = normalise(settings["deepspeed"]) if draft.backend == "ds" else {}
+    job = validate(Job, settings)
+    if not job.deepspeed:
+        return job
     # Raw keys are merged last, so the job must be labelled by what they make of it.
-    return validate(Job, settings | deepspeed.to_settings(deepspeed.to_config(Job(**settings))))
+    return validate(Job, settings | deepspeed.to_settings(deepspeed.to_config(job)))

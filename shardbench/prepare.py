@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from shardbench import launch, modes, plan
+from shardbench import disk, environment, gate, launch, modes, plan
 from shardbench.errors import UserError
 from shardbench.forks import ForkServer
 from shardbench.progress import Display
+from shardbench.record import METHOD, Run
 from shardbench.spec import INSPECTED_STEPS, Job, Mode, ModelFacts
 from shardbench.support import why_unsupported
 
 # The keys that decide a model's facts.
-_MODEL_KEYS = {"model", "seq_len"}
+_MODEL_KEYS = {"model", "model_args", "trust_remote_code", "seq_len", "block_class", "lora"}
 
 
 def devices(server: ForkServer) -> list[dict[str, Any]]:
@@ -33,10 +35,40 @@ def _survey(server: ForkServer, drafts: Sequence[plan.Draft]) -> tuple[list[Mode
     return [facts[question] for question in questions], answer["modules"]
 
 
+def _on_cluster(drafts: Sequence[plan.Draft], ranks: int, per_node: int, gpus: int) -> list[plan.Draft]:
+    if 0 < gpus < per_node:
+        raise UserError(
+            f"{per_node} ranks share a node that shows {gpus} GPUs. Start one rank a GPU, and let each see all of them."
+        )
+    if (most := max(draft.scenario.ranks or 0 for draft in drafts)) > ranks:
+        raise UserError(
+            f"The run asks for {most} ranks, but {ranks} were started. Start more, or give --ranks {ranks}."
+        )
+    return [
+        draft._replace(
+            scenario=draft.scenario.model_copy(
+                update={"ranks": draft.scenario.ranks or ranks, "ranks_per_node": per_node}
+            )
+        )
+        for draft in drafts
+    ]
+
+
 def jobs(
-    server: ForkServer, drafts: Sequence[plan.Draft], mode: Mode | None, gpu_memory: int | None, display: Display
+    server: ForkServer,
+    drafts: Sequence[plan.Draft],
+    mode: Mode | None,
+    gpu_memory: int | None,
+    out: Path,
+    display: Display,
 ) -> list[Job]:
     gpus = len(devices(server))
+    if server.cluster and mode not in ("predicted", "emulated"):
+        drafts, mode, gpus = (
+            _on_cluster(drafts, *server.cluster, gpus),
+            mode or ("gpu" if gpus else "cpu"),
+            gpus and server.cluster[0],
+        )
     if mode:
         modes.require(mode, drafts, gpus)
     facts, modules = _survey(server, drafts)
@@ -49,12 +81,31 @@ def jobs(
         if any(draft.scenario.warmup < INSPECTED_STEPS for draft in drafts):
             display.notice(f"warmup is raised to {INSPECTED_STEPS}: those steps are inspected, and cannot be timed.")
         pretrained = [draft for draft in drafts if draft.scenario.weights == "pretrained"]
-        for question in dict.fromkeys(_distinct(pretrained, {"model"})):
+        for question in dict.fromkeys(_distinct(pretrained, _MODEL_KEYS)):
             display.update(0, "fetching the weights")
             server.call("fetch_weights", options=json.loads(question))
     resolved = [
-        plan.resolve(draft, model, mode, modes.ranks_for(draft.scenario, mode, gpus), gpu_memory)
+        plan.resolve(draft, model, mode, modes.ranks_for(draft, mode, gpus), gpu_memory)
         for draft, model in zip(drafts, facts, strict=True)
     ]
-    launch.prepare(server, mode, [job for job in resolved if not why_unsupported(job)], modules)
+    runnable = [job for job in resolved if not why_unsupported(job)]
+    for job in runnable:
+        disk.require_room(job, out)
+    launch.prepare(server, mode, runnable, modules)
     return resolved
+
+
+def again(server: ForkServer, run: Run, jobs: Sequence[Job]) -> None:
+    """Prepare to go on with a stored run, on the machine and the libraries that began it."""
+    now = environment.describe(environment.used_devices(devices(server), jobs))
+    before, after = (
+        {**each.packages, **each.variables, "cpu": each.cpu, "GPUs": [device.name for device in each.devices]}
+        for each in (run.environment, now)
+    )
+    if changed := gate.changes(before | {"method": run.method}, after | {"method": METHOD}):
+        raise UserError(
+            f"Since that run began, {'; '.join(changed)}. Its launches would not be comparable, so run it afresh."
+        )
+    if any(rank.node for case in run.cases for found in case.launches for rank in found.ranks):
+        raise UserError("That run used several nodes, and cannot be resumed on one. Run its missing cases afresh.")
+    launch.prepare(server, jobs[0].mode, [job for job in jobs if not why_unsupported(job)], [])

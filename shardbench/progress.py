@@ -10,7 +10,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 class Display:
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(file=sys.stderr, quiet=quiet, force_jupyter=False, markup=False, highlight=False, emoji=False)
+        self._console = Console(
+            file=sys.stderr, quiet=quiet, force_jupyter=False, markup=False, highlight=False, emoji=False
+        )
         self._bar = Progress(
             BarColumn(),
             TextColumn("{task.percentage:>3.0f}%"),

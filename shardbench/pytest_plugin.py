@@ -28,7 +28,9 @@ def _shardbench_server() -> Iterator[Any]:
 def _hand_over(benchmark: Any, times: list[float], row: dict[str, Any]) -> None:
     """pytest-benchmark can only time a call, which here would be the whole launch; so fill in its record instead."""
     if benchmark._mode:
-        pytest.fail("pytest-benchmark keeps one record per test. Parametrize the test to run several cases.", pytrace=False)
+        pytest.fail(
+            "pytest-benchmark keeps one record per test. Parametrize the test to run several cases.", pytrace=False
+        )
     benchmark._mode = "shardbench_case"
     benchmark.extra_info.update(row)
     if times and benchmark.enabled:
@@ -39,7 +41,9 @@ def _hand_over(benchmark: Any, times: list[float], row: dict[str, Any]) -> None:
 
 
 @pytest.fixture
-def shardbench_case(request: pytest.FixtureRequest, tmp_path: Path, _shardbench_server: Any) -> Callable[..., dict[str, Any]]:
+def shardbench_case(
+    request: pytest.FixtureRequest, tmp_path: Path, _shardbench_server: Any
+) -> Callable[..., dict[str, Any]]:
     """Run one case, fail unless it ends ok within its budgets, and return its summary row."""
     from shardbench import api, measures
     from shardbench.units import format_bytes, parse_bytes

@@ -3,9 +3,10 @@
 Unknown is None, never 0. Keys that this version does not know are kept. docs/results.md describes the format.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, with_config
+from typing_extensions import TypedDict
 
 FORMAT = "shardbench-result"
 VERSION = 1
@@ -16,8 +17,23 @@ Status = Literal[
     "ok", "oom_device", "oom_host", "killed", "timeout", "crashed", "invalid", "unsupported", "interrupted"
 ]
 # What memory is used for. A storage that serves several purposes counts for the first.
-ROLES = ("parameters", "optimizer", "gradients", "gathered", "communication", "logits", "activations", "temporaries", "other")
+ROLES = (
+    "parameters",
+    "optimizer",
+    "gradients",
+    "gathered",
+    "communication",
+    "logits",
+    "activations",
+    "temporaries",
+    "other",
+)
 OUT_OF_MEMORY = ("oom_device", "oom_host")
+
+Amount = Annotated[int, Field(ge=0, lt=1 << 62)]
+Count = Annotated[int, Field(ge=1, lt=1 << 40)]
+Seconds = Annotated[float, Field(ge=1e-9, lt=1e9)]
+Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
 
 
 class Stored(BaseModel):
@@ -28,11 +44,13 @@ class Reading(Stored):
     """One rank's meters over one phase."""
 
     seconds: float | None = None
-    peak_allocated_bytes: int | None = None
-    peak_reserved_bytes: int | None = None
-    allocator_retries: int | None = None
-    device_used_bytes: int | None = None
-    host_peak_bytes: int | None = None
+    peak_allocated_bytes: Amount | None = None
+    peak_reserved_bytes: Amount | None = None
+    # Under a device map, the peak of each GPU.
+    peaks_by_device: list[Amount] | None = None
+    allocator_retries: Amount | None = None
+    device_used_bytes: Amount | None = None
+    host_peak_bytes: Amount | None = None
 
 
 class Step(Stored):
@@ -40,8 +58,8 @@ class Step(Stored):
 
     timed: bool
     skipped: bool = False
-    seconds: float | None = None
-    loss: float | None = None
+    seconds: Seconds | None = None
+    loss: Number | None = None
     phases: dict[str, Reading] = {}
 
 
@@ -49,23 +67,29 @@ class Update(Stored):
     """The first applied update, as this rank's optimizer saw it."""
 
     elements: int
-    gradient_square_sum: float | None = None
+    gradient_square_sum: Annotated[Number, Field(ge=0)] | None = None
     norm_before_clipping: float | None = None
     weights_changed: bool | None = None
 
 
 class Collective(Stored):
-    count: int
-    bytes: int
+    count: Amount
+    bytes: Amount
 
 
 class Anatomy(Stored):
     """What one traced step held and sent."""
 
-    moments: dict[str, dict[str, int]]
+    moments: dict[str, dict[str, Amount]]
     peak_phase: str
-    timeline: list[tuple[str, int]]
+    timeline: list[tuple[str, Amount]]
     collectives: dict[str, Collective]
+
+
+class Checkpoint(Stored):
+    phases: dict[str, Reading]
+    bytes: Amount
+    verified: bool
 
 
 class Fit(Stored):
@@ -75,16 +99,42 @@ class Fit(Stored):
     overflow_phase: str | None = None
 
 
+@with_config(ConfigDict(extra="allow"))
+class Effective(TypedDict, total=False):
+    """What was read back from the live objects. Listed are the keys that readers compute with."""
+
+    stage: int
+    replicas: Count
+    largest_unit_share: Number
+    recomputation: bool | None
+    optimizer: str
+    reduce_bucket_size: Amount | None
+    max_live_parameters: Amount
+    deepspeed_estimate_bytes: Amount
+    placed_bytes: dict[str, Amount]
+    weight_bytes: dict[str, Amount]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Facts(TypedDict, total=False):
+    parameters: Amount
+    trainable_parameters: Amount
+    block_parameters: Amount
+    hidden_size: Amount
+    flops_per_token: Amount | None
+
+
 class Rank(Stored):
     rank: int
     node: int = 0
     threads: int | None = None
     setup: dict[str, Reading] = {}
     steps: list[Step] = []
-    effective: dict[str, Any] = {}
+    effective: Effective = {}
     update: Update | None = None
     anatomy: Anatomy | None = None
     fit: Fit | None = None
+    checkpoint: Checkpoint | None = None
     notes: list[str] = []
 
 
@@ -109,39 +159,44 @@ class Workload(Stored):
     """The keys of a stored job that readers rely on. The rest is plain data, so options can be renamed freely."""
 
     model: str | dict[str, Any]
-    batch_size: int
-    seq_len: int
-    grad_accum: int
+    batch_size: Count
+    seq_len: Count
+    grad_accum: Count
     precision: str
     tuning: str
-    facts: dict[str, Any]
+    facts: Facts
+    deepspeed: dict[str, Any] = {}
+    gpu_memory: Amount | None = None
+    max_memory: dict[str, Amount] = {}
+    ranks_per_node: Count | None = None
 
 
 class Case(Stored):
     name: str
     backend: str
     mode: str
-    ranks: int
+    ranks: Count
     job: Workload
     varied: dict[str, Any] = {}
     status: Status
     reason: str | None = None
     launches: list[Launch] = []
+    notes: list[str] = []
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.job.model_dump()
+        return vars(self.job) | (self.job.model_extra or {})
 
 
 class Device(Stored):
     name: str
-    memory_bytes: int | None = None
+    memory_bytes: Amount | None = None
 
 
 class Environment(Stored):
     cpu: str | None = None
     cores: int | None = None
-    host_memory_bytes: int | None = None
+    host_memory_bytes: Amount | None = None
     devices: list[Device] = []
     driver: str | None = None
     topology: dict[str, str] = {}
@@ -166,4 +221,4 @@ class Run(Stored):
     repeats: int = 1
     source: Source = Source()
     environment: Environment = Environment()
-    cases: list[Case]
+    cases: list[Case] = Field(min_length=1)

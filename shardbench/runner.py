@@ -28,17 +28,19 @@ class Interrupted(KeyboardInterrupt):
         self.folder = folder
 
 
-def new_run(server: ForkServer, entry: Entry, drafts: Sequence[Draft], jobs: Sequence[Job], repeats: int, run_id: str) -> Run:
-    used = (server.devices or [])[: max(job.processes for job in jobs)] if jobs[0].mode in ("gpu", "emulated") else []
+def new_run(
+    server: ForkServer, entry: Entry, drafts: Sequence[Draft], jobs: Sequence[Job], repeats: int, run_id: str
+) -> Run:
     cases = [
         Case(
             name=environment.redact(draft.name),
             backend=job.backend,
             mode=job.mode,
             ranks=job.ranks,
-            job=environment.redact(job.model_dump(exclude={"trace"})),
+            job=environment.redact(job.model_dump(exclude={"trace", "work_folder"})),
             varied=environment.redact(draft.varied),
             status="interrupted",
+            notes=list(draft.variant.notes),
         )
         for draft, job in zip(drafts, jobs, strict=True)
     ]
@@ -49,7 +51,7 @@ def new_run(server: ForkServer, entry: Entry, drafts: Sequence[Draft], jobs: Seq
         description=drafts[0].scenario.description,
         repeats=repeats,
         source=environment.source(),
-        environment=environment.describe(used),
+        environment=environment.describe(environment.used_devices(server.devices or [], jobs)),
         cases=cases,
     )
 
@@ -87,6 +89,7 @@ class Runner:
     ) -> None:
         self._server, self._run, self._jobs, self._folder = server, run, jobs, folder
         self._display, self._timeout = display, timeout
+        server.result_folder = folder
         self._running: dict[int, Running] = {}
         self._sound = [False] * len(jobs)
         self._gpu_notes: list[str] = []
@@ -119,7 +122,7 @@ class Runner:
         try:
             self._save()
             self._drain()
-            self._run.finished = True
+            self._run.finished = not self._server.lost_ranks
             self._save()
         except KeyboardInterrupt:
             self._server.close()
@@ -148,6 +151,8 @@ class Runner:
                     del self._running[index]
                     self._record(index, outcome)
                     self._save()
+                    if self._server.lost_ranks:
+                        return
                 else:
                     self._show(index, running)
 
@@ -164,7 +169,7 @@ class Runner:
             self._running[index] = Running(self._server, job, logs.with_name(f"launch-{attempt + 1}"), self._timeout)
 
     def _other_gpu_users(self, job: Job) -> list[str]:
-        used = (self._server.devices or [])[: job.processes] if job.mode in ("gpu", "emulated") else []
+        used = environment.used_devices(self._server.devices or [], [job])
         return [
             f"Another process used GPU {number}, which can slow steps and take memory."
             for number, device in enumerate(used)

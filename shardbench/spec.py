@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from shardbench.errors import UserError, suggest
+from shardbench.units import parse_bytes
 
-Backend = Literal["ds", "fairscale", "fsdp", "fsdp2", "ddp"]
+Backend = Literal["ds", "fairscale", "fsdp", "fsdp2", "ddp", "device-map"]
 Mode = Literal["gpu", "emulated", "cpu", "predicted"]
 Attention = Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
@@ -17,6 +18,10 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 # The first step creates the optimizer's state, so only the second holds everything.
 INSPECTED_STEPS = 2
 WEIGHT_DECAY = 0.01
+
+
+def is_function_reference(model: object) -> bool:
+    return isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model) is not None
 
 
 def _word(value: Any) -> Any:
@@ -39,18 +44,46 @@ def _unset(value: Any) -> Any:
     return None if _word_or_none(value) == "none" else value
 
 
-Word, WordOrNone, Number, Unset = map(BeforeValidator, (_word, _word_or_none, _number, _unset))
+def _listed(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+Word, WordOrNone, Number, Unset, Listed = map(BeforeValidator, (_word, _word_or_none, _number, _unset, _listed))
+Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)
 Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False, defer_build=True
+    )
+
+
+class FsdpTuning(Frozen):
+    """FSDP1's own knobs, with torch's defaults."""
+
+    backward_prefetch: Annotated[Literal["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"], Upper] = "BACKWARD_PRE"
+    forward_prefetch: bool = False
+    use_orig_params: bool = False
+
+
+class Lora(Frozen):
+    """Named as in peft."""
+
+    r: Count = 8
+    target_modules: Annotated[
+        list[str] | None, BeforeValidator(lambda value: None if value == "all-linear" else _listed(value))
+    ] = None
+    lora_alpha: Count | None = None
+    lora_dropout: Annotated[float, Field(ge=0, lt=1), Number] = 0.0
 
 
 class Options(Frozen):
     """The scenario keys that describe one case. docs/scenarios.md says what each means."""
 
     model: str | dict[str, Any]
+    model_args: dict[str, Any] = {}
+    trust_remote_code: bool = False
     weights: Annotated[Literal["random", "pretrained"], Word] = "random"
     batch_size: Count = 2
     seq_len: Annotated[int, Field(ge=2, le=1 << 24), Number] = 512
@@ -59,15 +92,27 @@ class Options(Frozen):
     attention: Annotated[Attention | None, Word] = None
     activation_checkpointing: bool = False
     stage: Annotated[Literal[0, 1, 2, 3], Number] = 3
-    offload: Annotated[Literal["none", "optimizer", "all"], WordOrNone] = "none"
+    offload: Annotated[Literal["none", "optimizer", "all", "nvme"], WordOrNone] = "none"
+    nvme_path: str | None = None
     wrap: Literal["block", "root"] | int = "block"
+    block_class: Annotated[list[str] | None, Listed] = None
+    shard_group: Literal["all", "node"] | int = "all"
+    ranks_per_node: Count | None = None
     init: Annotated[Literal["deferred", "eager", "rank0"], Word] = "deferred"
     dropout: Annotated[float, Field(ge=0, lt=1), Number] | None = None
     learning_rate: Annotated[float, Field(gt=0), Number] = 1e-4
     grad_clip: Annotated[Annotated[float, Field(gt=0), Number] | None, Unset] = None
-    optimizer_kernel: Annotated[Literal["fused", "foreach", "deepspeed"], Word] = "fused"
+    optimizer: Annotated[Literal["adamw", "adafactor", "sgd"], Word] = "adamw"
+    optimizer_kernel: Annotated[Literal["fused", "foreach", "loop", "deepspeed"], Word] = "fused"
+    lora: Annotated[Lora | None, Unset] = None
+    quantize: Annotated[Literal["none", "nf4"], WordOrNone] = "none"
+    checkpoint: Annotated[Literal["none", "sharded", "gathered"], WordOrNone] = "none"
+    checkpoint_dir: str | None = None
+    max_memory: dict[str, int] = {}
     tuning: Annotated[Literal["matched", "library"], Word] = "matched"
+    driver: Annotated[Literal["native", "accelerate", "trainer"], Word] = "native"
     deepspeed: dict[str, Any] = {}
+    fsdp: FsdpTuning = FsdpTuning()
     warmup: Annotated[int, Field(ge=0, le=100_000), Number] = 3
     steps: Annotated[int, Field(ge=1, le=100_000), Number] = 10
 
@@ -77,27 +122,42 @@ class Options(Frozen):
         if isinstance(value, dict) and isinstance(value.get("model_type"), str):
             return value | {"model_type": _word(value["model_type"])}
         if not isinstance(value, str) or not value.strip():
-            raise ValueError("it must be a Hub id, a model folder, or a mapping with a model_type such as llama")
+            raise ValueError(
+                "it must be a Hub id, a model folder, file.py:function, or a mapping with a model_type such as llama"
+            )
         return value.strip()
 
-    @field_validator("wrap", mode="before")
+    @field_validator("max_memory", mode="before")
     @classmethod
-    def _wrap(cls, value: Any) -> Any:
+    def _limits(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not all(
+            re.fullmatch(r"[0-5]?\d|cpu", _word(str(device))) for device in value
+        ):
+            raise ValueError("it must map GPU numbers and cpu to sizes, such as {0: 10GiB, 1: 10GiB}")
+        return {_word(str(device)): parse_bytes(size) for device, size in value.items()}
+
+    @property
+    def mapped_gpus(self) -> int:
+        """How many GPUs a device map needs."""
+        return max((int(device) + 1 for device in self.max_memory if device != "cpu"), default=0)
+
+    @field_validator("wrap", "shard_group", mode="before")
+    @classmethod
+    def _word_or_count(cls, value: Any, info: ValidationInfo) -> Any:
         value = _number(_word(value))
-        if value not in ("block", "root") and not (isinstance(value, int) and value > 0):
-            raise ValueError("it must be block, root or a parameter count such as 1e8")
+        words, count = (("block", "root"), "parameters") if info.field_name == "wrap" else (("all", "node"), "ranks")
+        if value not in words and not (isinstance(value, int) and value > 0):
+            raise ValueError(f"it must be {', '.join(words)} or a number of {count}")
         return value
 
 
 class Scenario(Options):
     description: str = ""
-    backends: list[Annotated[Backend, Word]] = Field(default=["ds", "fairscale", "fsdp", "fsdp2"], min_length=1)
+    backends: Annotated[list[Annotated[Backend, Word]], Listed] = Field(
+        default=["ds", "fairscale", "fsdp", "fsdp2"], min_length=1
+    )
     ranks: Annotated[int, Field(ge=1, le=16384), Number] | None = None
-
-    @field_validator("backends", mode="before")
-    @classmethod
-    def _backends(cls, value: Any) -> Any:
-        return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    gpu_memory: Annotated[int | None, BeforeValidator(lambda size: size and parse_bytes(size))] = None
 
 
 class ModelFacts(Frozen):
@@ -107,6 +167,7 @@ class ModelFacts(Frozen):
     parameters: int
     trainable_parameters: int
     block_parameters: int
+    largest_layer_parameters: int = 0
     hidden_size: int
     vocab_size: int | None = None
     flops_per_token: int | None = None
@@ -122,6 +183,8 @@ class Job(Options):
     gpu_memory: int | None = None
     # On a GPU, tracing costs extra steps, so only a case's first launch does it.
     trace: bool = True
+    # A folder that the launcher makes for the ranks' files, and removes afterwards.
+    work_folder: str | None = None
 
     @property
     def compute_dtype(self) -> str:
@@ -132,12 +195,31 @@ class Job(Options):
         return "bfloat16" if self.precision == "pure-bf16" else "float32"
 
     @property
+    def node_size(self) -> int:
+        return self.ranks_per_node or self.ranks
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.ranks // self.node_size)
+
+    @property
+    def replicas(self) -> int:
+        """Under hybrid sharding, how many groups of ranks each hold a whole sharded model."""
+        group = {"all": self.ranks, "node": self.node_size}.get(str(self.shard_group), self.shard_group)
+        return max(1, self.ranks // int(group))
+
+    @property
+    def gpus_per_process(self) -> int:
+        return max(1, self.mapped_gpus) if self.backend == "device-map" else 1
+
+    @property
     def processes(self) -> int:
         """How many of the ranks really run."""
         return self.ranks if self.mode in ("gpu", "cpu") else 1
 
 
 Model = TypeVar("Model", bound=BaseModel)
+_BLOCKS: dict[str, type[BaseModel]] = {"fsdp": FsdpTuning, "lora": Lora, "facts": ModelFacts}
 
 
 def validate(kind: type[Model], settings: Mapping[str, Any]) -> Model:
@@ -151,7 +233,8 @@ def _explain(kind: type[BaseModel], problem: Any) -> str:
     path = [part for part in problem["loc"] if isinstance(part, str)]
     key, value = ".".join(path), problem["input"]
     if problem["type"] == "extra_forbidden":
-        return f"Unknown key '{key}'. {suggest(path[-1], kind.model_fields)}"
+        owner = _BLOCKS[path[0]] if len(path) > 1 else kind
+        return f"Unknown key '{key}'. {suggest(path[-1], owner.model_fields)}"
     if problem["type"] == "missing":
         return f"The key '{key}' is required. Add it to the scenario."
     if problem["type"] == "literal_error":

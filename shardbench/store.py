@@ -35,7 +35,7 @@ def new_folder(parent: Path, scenario: str) -> Path:
 
 def save(run: Run, folder: Path) -> None:
     """Replace the file atomically, so that a reader or a crash never meets half of it."""
-    partial = folder / f".{FILE_NAME}.partial"
+    partial = folder / f".{FILE_NAME}.{secrets.token_hex(4)}"
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(run.model_dump_json())

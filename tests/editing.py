@@ -10,7 +10,9 @@ def scaled(run, case, *, memory=1.0, time=1.0):
         for step in (step for rank in launch.ranks for step in rank.steps):
             step.seconds = step.seconds and step.seconds * time
             for reading in step.phases.values():
-                reading.peak_allocated_bytes = reading.peak_allocated_bytes and int(reading.peak_allocated_bytes * memory)
+                reading.peak_allocated_bytes = reading.peak_allocated_bytes and int(
+                    reading.peak_allocated_bytes * memory
+                )
     return run
 
 

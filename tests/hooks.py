@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from shardbench.worker import lone_group, rank, world
+from shardbench.worker import cpu_standins, lone_group, rank, world
 from shardbench.worker.backends.base import Engine
 from shardbench.worker.ledger import FIRST_DEVICE
 from shardbench.worker.meters import Meter
@@ -202,3 +202,11 @@ def profile_real_tensors(job, reporter, **_):
 
     world._WORLDS["predicted"] = real_world
     Engine.train = train_and_count
+
+
+def plain_accelerate_on_cpu(**_):
+    cpu_standins.install_for_accelerate = lambda: None
+
+
+def skip_loading(**_):
+    Engine.load = lambda engine, kind, folder: None

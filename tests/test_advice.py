@@ -16,7 +16,11 @@ LOOSE_PREFETCH = {"zero_optimization": {"stage3_max_reuse_distance": 10**9, "sta
         ("one rank", {"ranks": 1}, "peak_allocated_bytes"),
         ("one huge unit", {"backends": "fairscale", "wrap": "root"}, "peak_allocated_bytes"),
         ("DeepSpeed bucket", {"backends": "ds", "tuning": "library"}, "peak_allocated_bytes"),
-        ("DeepSpeed retention", {"backends": "ds", "deepspeed": LOOSE_PREFETCH, "model": {"num_hidden_layers": 8}}, "peak_allocated_bytes"),
+        (
+            "DeepSpeed retention",
+            {"backends": "ds", "deepspeed": LOOSE_PREFETCH, "model": {"num_hidden_layers": 8}},
+            "peak_allocated_bytes",
+        ),
         ("replicated state", {"backends": "ddp"}, "peak_allocated_bytes"),
         ("replicated state", {"backends": "fairscale", "stage": 1}, "peak_allocated_bytes"),
         ("set-up peak", {"init": "eager", "ranks": 64}, "setup_peak_bytes"),
@@ -26,7 +30,7 @@ LOOSE_PREFETCH = {"zero_optimization": {"stage3_max_reuse_distance": 10**9, "sta
         ("activations", {"seq_len": 4096, "activation_checkpointing": True}, "peak_allocated_bytes"),
         ("optimizer temporaries", {"optimizer_kernel": "foreach", "ranks": 2}, "peak_allocated_bytes"),
         ("optimizer temporaries", {"backends": "ds", "ranks": 2}, "peak_allocated_bytes"),
-        ("fragmentation", {"ranks": 8}, "peak_reserved_bytes"),
+        ("fragmentation", {"ranks": 8, "backends": "fairscale", "wrap": "root"}, "peak_reserved_bytes"),
     ],
 )
 def test_following_advice_helps(predict, topic, options, figure):

@@ -17,7 +17,7 @@ def site(tiny_fp32, tmp_path_factory):
         if day == 6:
             run.cases[0].status, run.cases[0].reason = "crashed", "Planted."
         saved(run, folder / f"results/day {day}")
-    run.scenario, run.description = "<script>document.title='run'</script>", "\"><img src=x onerror=alert(1)>"
+    run.scenario, run.description = "<script>document.title='run'</script>", '"><img src=x onerror=alert(1)>'
     saved(run, folder / "results/odd")
     cut = saved(run, folder / "results/cut") / "result.json"
     cut.write_bytes(cut.read_bytes()[:999])

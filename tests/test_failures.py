@@ -1,5 +1,7 @@
 """A failure is a result, with the right status and the right rank; and nothing is left behind."""
 
+import errno
+import os
 import signal
 import subprocess
 import time
@@ -8,7 +10,7 @@ import psutil
 import pytest
 
 import shardbench
-from shardbench import collect
+from shardbench import collect, runner
 from shardbench.events import RankFiles, Reporter
 from tests.conftest import SMALL, Bench, command, environment, statuses
 
@@ -48,7 +50,9 @@ def test_a_lost_fork_server_is_replaced_and_secrets_are_not_stored(tmp_path, mon
     bench = Bench("cpu", tmp_path)
     with bench.server:
         leaky = bench(model=SMALL, backends=["ddp"], hook={"name": "misbehave", "how": "raise"})
-        result = bench(model=SMALL, backends=["fsdp", "ddp"], hook={"name": "misbehave", "how": "kill server", "rank": 0})
+        result = bench(
+            model=SMALL, backends=["fsdp", "ddp"], hook={"name": "misbehave", "how": "kill server", "rank": 0}
+        )
     assert statuses(result) == {"fsdp": "killed", "ddp": "ok"}
     assert "planted, with [redacted]" in leaky.rows()[0]["reason"]
     assert "s3cr3t" not in (leaky.path / "result.json").read_text()
@@ -64,7 +68,15 @@ def test_sigkill_is_out_of_memory_only_if_the_kernel_says_so(tmp_path):
 
 def start_a_long_run(folder):
     (folder / "tmp").mkdir(parents=True)
-    arguments = ["run", "tiny", "--mode=cpu", "--backends=ddp,fsdp", "--repeats=1", "--vary=steps=1,99999", *SMALL_MODEL]
+    arguments = [
+        "run",
+        "tiny",
+        "--mode=cpu",
+        "--backends=ddp,fsdp",
+        "--repeats=1",
+        "--vary=steps=1,99999",
+        *SMALL_MODEL,
+    ]
     variables = environment(TMPDIR=str(folder / "tmp"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command(*arguments), cwd=folder, env=variables, text=True, **pipes)
@@ -94,3 +106,34 @@ def test_ctrl_c_keeps_what_finished_and_a_killed_parent_leaves_nothing(tmp_path)
             assert process.returncode == 130
             assert "did not finish" in output
             assert "Traceback" not in errors
+
+
+def test_an_interrupted_run_resumes_without_redoing_launches(cpu, monkeypatch):
+    record = runner.Runner._record
+
+    def record_then_interrupt(self, index, outcome):
+        record(self, index, outcome)
+        if outcome.order == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(runner.Interrupted) as stop:
+        patch.setattr(runner.Runner, "_record", record_then_interrupt)
+        shardbench.run("tiny", model=SMALL, backends=["fsdp", "ddp"], **cpu.defaults | {"repeats": 2})
+    before = shardbench.load(stop.value.folder)
+    cpu.plant(None)
+    after = shardbench.resume(stop.value.folder, server=cpu.server, quiet=True)
+    assert [row["launches"] for result in (before, after) for row in result.rows()] == [1, 2, 2, 2]
+    assert after.record.finished
+    assert after.record.cases[1].launches == before.record.cases[1].launches
+
+
+def test_a_full_disk_keeps_what_was_saved(tmp_path, monkeypatch):
+    def fill_up(descriptor, fsync=os.fsync):
+        if '"status":"ok"' in "".join(file.read_text() for file in tmp_path.glob("*/result.json")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(shardbench.UserError, match="No space left on device"):
+        shardbench.run("tiny", model=SMALL, backends=["ddp", "fsdp"], mode="cpu", steps=1, out=tmp_path, quiet=True)
+    assert statuses(shardbench.load(next(tmp_path.iterdir()))) == {"ddp": "ok", "fsdp": "interrupted"}

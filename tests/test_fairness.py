@@ -58,7 +58,9 @@ def test_splitting_the_same_global_batch_differently_gives_the_same_losses(cpu):
     ],
 )
 def test_planted_faults_end_invalid(cpu, fault, evidence):
-    result = cpu(model=SMALL, backends=["fairscale", "fsdp", "ddp"], grad_accum=2, hook={"name": fault, "backend": "fsdp"})
+    result = cpu(
+        model=SMALL, backends=["fairscale", "fsdp", "ddp"], grad_accum=2, hook={"name": fault, "backend": "fsdp"}
+    )
     assert statuses(result) == {"fairscale": "ok", "fsdp": "invalid", "ddp": "ok"}
     assert evidence in by_case(result)["fsdp"]["reason"]
     assert by_case(result)["fsdp"]["peak_allocated_bytes"] is None

@@ -11,7 +11,11 @@ import importlib, sys, torch
 def touched(*_):
     sys.exit("the CUDA driver was touched")
 
-torch._C._cuda_getDeviceCount = torch._C._cuda_init = torch.cuda._lazy_init = touched
+torch.cuda._lazy_init = touched
+if torch.version.cuda:
+    torch._C._cuda_getDeviceCount = torch._C._cuda_init = touched
+else:
+    torch.cuda.is_available = torch.cuda.device_count = touched
 
 from shardbench import catalog, forks, launch, plan
 from shardbench.spec import BACKENDS, ModelFacts

@@ -39,7 +39,9 @@ def test_a_rerun_passes_and_a_planted_growth_of_5_percent_fails(predict):
     """Predicted, as on a runner with no GPU. The growth is an edited DeepSpeed setting."""
     baseline, rerun = (predict("gpt2", backends=["ds"], model={"n_layer": 2}) for _ in range(2))
     bucket = baseline.rows()[0]["peak_allocated_bytes"] // 40 + 768**2
-    grown = predict("gpt2", backends=["ds"], model={"n_layer": 2}, deepspeed={"zero_optimization": {"reduce_bucket_size": bucket}})
+    grown = predict(
+        "gpt2", backends=["ds"], model={"n_layer": 2}, deepspeed={"zero_optimization": {"reduce_bucket_size": bucket}}
+    )
     assert shardbench.compare(baseline, rerun).verdict == "unchanged"
     done = cli("compare", baseline.path, grown.path / "result.json")
     assert done.returncode == 1

@@ -49,6 +49,25 @@ def test_emulated_memory_is_close_to_predicted(gpu, predict):
         assert by_case(predicted)[name]["peak_allocated_bytes"] == pytest.approx(row["peak_allocated_bytes"], rel=0.05)
 
 
+def test_the_drivers_agree(gpu):
+    drivers = {"driver": ["native", "accelerate", "trainer"]}
+    assert_losses_agree(
+        gpu(model=SMALL, backends=["fsdp", "fsdp2"], ranks=1, precision="fp32", grad_accum=2, vary=drivers)
+    )
+
+
+def test_lora_checkpoints_and_a_device_map(gpu):
+    options = {"model": SMALL, "ranks": 1, "precision": "fp32", "learning_rate": 1e-2}
+    assert_losses_agree(gpu(backends=["ds", "fsdp2"], lora={"r": 4}, checkpoint="gathered", **options))
+    assert_losses_agree(gpu(backends=["device-map", "ddp"], max_memory={0: "1GiB"}, **options))
+
+
+def test_qlora(gpu):
+    pytest.importorskip("bitsandbytes")
+    result = gpu(model=SMALL, backends=["ds", "fsdp"], ranks=1, lora={"r": 4}, quantize="nf4", learning_rate=1e-2)
+    assert_losses_agree(result, within=5e-3)
+
+
 def test_two_ranks_agree(gpu, tmp_path):
     options = {"model": SMALL, "backends": ALL, "precision": "fp32", "warmup": 2, "steps": 2}
     if len(prepare.devices(gpu.server)) > 1:
@@ -56,7 +75,7 @@ def test_two_ranks_agree(gpu, tmp_path):
         return
     # NCCL refuses two ranks on one GPU. gloo can show that the maths is right, and nothing else.
     drafts = plan.expand(find("tiny").settings, options | {"ranks": 1}, {})
-    jobs = prepare.jobs(gpu.server, drafts, "gpu", None, Display(quiet=True))
+    jobs = prepare.jobs(gpu.server, drafts, "gpu", None, tmp_path, Display(quiet=True))
     gpu.plant({"name": "share_one_gpu"})
     losses = {}
     for job in jobs:

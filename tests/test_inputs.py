@@ -41,7 +41,10 @@ def drafts_of(tmp_path, content, *assignments, vary=()):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("bf16", "BF16").replace("ds, fsdp", "DS, Fsdp").replace("none", "None").replace("llama", "Llama"),
         CLEAN.replace("100000000", "1e8").replace("0.0001", "1E-4"),
-        CLEAN.replace("100000000", "'1e8'").replace("true", "Yes").replace("none", "no").replace("[ds, fsdp]", "ds, fsdp"),
+        CLEAN.replace("100000000", "'1e8'")
+        .replace("true", "Yes")
+        .replace("none", "no")
+        .replace("[ds, fsdp]", "ds, fsdp"),
         json.dumps(yaml.safe_load(CLEAN), indent="\t")[:-2] + ",\n}",
     ],
 )
@@ -49,7 +52,9 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
     assert drafts_of(tmp_path, variant) == drafts_of(tmp_path, CLEAN)
 
 
-ALIAS_BOMB = "a0: &a0 {k: x}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12))
+ALIAS_BOMB = "a0: &a0 {k: x}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
@@ -81,15 +86,23 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, content, message):
 
 
 def test_set_reaches_into_mappings_and_vary_multiplies(tmp_path):
-    drafts = drafts_of(tmp_path, CLEAN, "model.vocab_size=99", "deepspeed.a.b=1e3", vary=["stage=2,3", "precision=FP32,bf16,fp32"])
-    assert [draft.name for draft in drafts[:3]] == ["ds stage=2 precision=fp32", "fsdp stage=2 precision=fp32", "ds stage=2 precision=bf16"]
+    drafts = drafts_of(
+        tmp_path, CLEAN, "model.vocab_size=99", "deepspeed.a.b=1e3", vary=["stage=2,3", "precision=FP32,bf16,fp32"]
+    )
+    assert [draft.name for draft in drafts[:3]] == [
+        "ds stage=2 precision=fp32",
+        "fsdp stage=2 precision=fp32",
+        "ds stage=2 precision=bf16",
+    ]
     assert len(drafts) == 8
     assert drafts[0].scenario.model == {"model_type": "llama", "hidden_size": 64, "vocab_size": 99}
     assert drafts[0].scenario.deepspeed == {"a": {"b": 1000}}
 
 
 def test_named_cases_sit_between_the_scenario_and_the_command_line(tmp_path):
-    content = CLEAN + "cases:\n  one unit: {backends: [fairscale], wrap: root, seq_len: 8}\n  long: {seq_len: 64, stage: 2}\n"
+    content = (
+        CLEAN + "cases:\n  one unit: {backends: [fairscale], wrap: root, seq_len: 8}\n  long: {seq_len: 64, stage: 2}\n"
+    )
     drafts = {draft.name: draft.scenario for draft in drafts_of(tmp_path, content, "seq_len=16")}
     assert list(drafts) == ["one unit", "ds long", "fsdp long"]
     assert (drafts["one unit"].wrap, drafts["ds long"].stage, drafts["ds long"].seq_len) == ("root", 2, 16)
@@ -140,13 +153,20 @@ def test_sizes_and_shares_need_their_units():
 
 @pytest.mark.parametrize(
     ("parameters", "ranks", "gpus", "mode", "default_ranks"),
-    [(1e6, None, 0, "cpu", 2), (1e11, None, 0, "predicted", 8), (1e9, None, 4, "gpu", 4), (1e9, None, 1, "emulated", 8), (1e9, 1, 1, "gpu", 1), (1e9, 8, 4, "emulated", 8)],
+    [
+        (1e6, None, 0, "cpu", 2),
+        (1e11, None, 0, "predicted", 8),
+        (1e9, None, 4, "gpu", 4),
+        (1e9, None, 1, "emulated", 8),
+        (1e9, 1, 1, "gpu", 1),
+        (1e9, 8, 4, "emulated", 8),
+    ],
 )
 def test_auto_mode(parameters, ranks, gpus, mode, default_ranks):
     drafts = plan.expand({"model": "x", "ranks": ranks, "backends": ["ds"]}, {}, {})
     facts = ModelFacts(name="x", parameters=parameters, trainable_parameters=1, block_parameters=1, hidden_size=1)
     assert modes.choose(drafts, [facts], gpus, has_limit=False)[0] == mode
-    assert modes.ranks_for(drafts[0].scenario, mode, gpus) == default_ranks
+    assert modes.ranks_for(drafts[0], mode, gpus) == default_ranks
 
 
 def test_a_mode_that_was_asked_for_is_never_replaced():

@@ -12,7 +12,10 @@ from tests.conftest import SMALL, assert_losses_agree
 
 def plain_first_loss(model_id, rows, length):
     model = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32).eval()
-    draws = [torch.randint(model.config.vocab_size, (length,), generator=torch.Generator().manual_seed(row)) for row in range(rows)]
+    draws = [
+        torch.randint(model.config.vocab_size, (length,), generator=torch.Generator().manual_seed(row))
+        for row in range(rows)
+    ]
     with torch.no_grad():
         return model(input_ids=torch.stack(draws), labels=torch.stack(draws)).loss.item()
 
@@ -28,7 +31,9 @@ def test_pretrained_weights_give_the_loss_of_plain_transformers(cpu):
 def test_a_sharded_bf16_folder_with_tied_embeddings(cpu, tmp_path):
     config = transformers.LlamaConfig(**SMALL, num_attention_heads=4, tie_word_embeddings=True)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "my modèle", max_shard_size="50KB")
-    result = cpu(tmp_path / "my modèle", backends=["fairscale", "fsdp2"], weights="pretrained", precision="fp32", seq_len=16)
+    result = cpu(
+        tmp_path / "my modèle", backends=["fairscale", "fsdp2"], weights="pretrained", precision="fp32", seq_len=16
+    )
     assert_losses_agree(result)
     assert result.rows()[0]["first_loss"] == pytest.approx(plain_first_loss(tmp_path / "my modèle", 4, 16), abs=1e-5)
 

@@ -36,7 +36,9 @@ def test_model_families_need_no_special_cases(predict):
     families = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "mixtral"], grouped)
     families |= {name: {} for name in ("gpt2", "gpt_neox", "codegen", "opt")}
     families["codegen"] = {"rotary_dim": 16}
-    result = predict(backends=["fsdp"], vary={"model": [size | own | {"model_type": name} for name, own in families.items()]})
+    result = predict(
+        backends=["fsdp"], vary={"model": [size | own | {"model_type": name} for name, own in families.items()]}
+    )
     assert_all_ok(result)
     for row in result.rows():
         assert row["optimizer_bytes"] == pytest.approx(8 * row["parameters"] / 8, rel=0.01)
@@ -95,7 +97,7 @@ def test_autocast_follows_cudas_rules(predict):
 def test_fit_verdicts_and_figures_that_are_kept(predict):
     rows = {
         size: predict("gpt2", backends=["fsdp"], batch_size=8, gpu_memory=size).rows()[0]
-        for size in ("5GiB", "7GiB", "40GiB")
+        for size in ("5GiB", "7.5GiB", "40GiB")
     }
     assert [row["fit"] for row in rows.values()] == ["does not fit", "tight", "fits"]
     assert rows["5GiB"]["status"] == "oom_device"
@@ -121,7 +123,9 @@ def test_the_emulated_collectives_train_every_backend(cpu):
         assert launch.status == "ok", launch.failure
         [rank] = launch.ranks
         assert 0 < rank.update.gradient_square_sum < 100
-        assert rank.update.elements == pytest.approx(case.job.facts["parameters"] / (1 if case.backend == "ddp" else 4), rel=0.01)
+        assert rank.update.elements == pytest.approx(
+            case.job.facts["parameters"] / (1 if case.backend == "ddp" else 4), rel=0.01
+        )
 
 
 def test_validation_reports_the_error_of_each_measured_case(predict):

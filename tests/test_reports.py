@@ -45,7 +45,10 @@ def test_cases_that_do_different_work_have_no_winner(tiny_fp32):
     run = tiny_fp32.record.model_copy(deep=True)
     del run.cases[2:]
     run.cases[0].job.precision = "bf16"
-    assert conclusion.sentence(run) == "Cases that differ in precision do different work, so no winner is named among them."
+    assert (
+        conclusion.sentence(run)
+        == "Cases that differ in precision do different work, so no winner is named among them."
+    )
 
 
 def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_path):
@@ -55,7 +58,15 @@ def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_pa
         case.varied = {"seq_len": 32 << number}
     result = shardbench.load(saved(run, tmp_path / "run"))
     figures = result.figures()
-    assert list(figures) == ["comparison", "components", "step-time", "memory-throughput", "timeline", "loss", "scaling-seq_len"]
+    assert list(figures) == [
+        "comparison",
+        "components",
+        "step-time",
+        "memory-throughput",
+        "timeline",
+        "loss",
+        "scaling-seq_len",
+    ]
     for name, figure in figures.items():
         words = " ".join(item.get_text() for item in figure.findobj(lambda item: hasattr(item, "get_text")))
         assert "oom_device" in words, name
@@ -63,14 +74,23 @@ def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_pa
         assert "tuning matched" in words
     assert cli("report", result.path, "--out", tmp_path / "out").returncode == 0
     expected = {f"{name}.{suffix}" for name in figures for suffix in ("png", "svg")}
-    assert {file.name for file in (tmp_path / "out").iterdir()} == expected | {"report.html", "report.md", "explanation.md", "summary.csv"}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == expected | {
+        "report.html",
+        "report.md",
+        "explanation.md",
+        "summary.csv",
+    }
     assert "http" not in (tmp_path / "out/report.html").read_text().replace("base64", "\n").splitlines()[0]
 
 
 def test_users_text_stays_text(tiny_fp32):
     run = tiny_fp32.record.model_copy(deep=True)
     del run.cases[1:]
-    run.scenario, run.description, run.cases[0].name = "=1+1", "<script>alert(1)</script> \x1b[2J", "$\\bad$ | <b>[x](y)"
+    run.scenario, run.description, run.cases[0].name = (
+        "=1+1",
+        "<script>alert(1)</script> \x1b[2J",
+        "$\\bad$ | <b>[x](y)",
+    )
     for page in (bundle.build([run, run], None), html.fragment(run), text.table(run, "md"), explain.render(run, "md")):
         assert "<script>" not in page
         assert "<b>[" not in page
@@ -83,7 +103,9 @@ def test_pytest_benchmark_loads_the_export(tiny_fp32, tmp_path):
     (tmp_path / "export.json").write_text(cli("report", tiny_fp32.path, "--format=pytest-benchmark").stdout)
     compare = [sys.executable, "-m", "pytest_benchmark", "compare", "export.json", "--csv=table"]
     subprocess.run(compare, cwd=tmp_path, check=True, capture_output=True)
-    means = {row["name"]: float(row["mean"]) for row in csv.DictReader((tmp_path / "table.csv").read_text().splitlines())}
+    means = {
+        row["name"]: float(row["mean"]) for row in csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
+    }
     assert means["shardbench::tiny ds (cpu, matched)"] == pytest.approx(tiny_fp32.rows()[0]["step_seconds"])
 
 

@@ -19,7 +19,8 @@ class Advice(NamedTuple):
     def flags(self) -> str:
         own = {"ranks": "--ranks", "backends": "--backends", "gpu_memory": "--gpu-memory"}
         return " ".join(
-            f"{own[key]} {value}" if key in own else f"--set {key}={show(value)}" for key, value in flatten(self.change).items()
+            f"{own[key]} {value}" if key in own else f"--set {key}={show(value)}"
+            for key, value in flatten(self.change).items()
         )
 
     def __str__(self) -> str:
@@ -54,6 +55,17 @@ def _one_rank(seen: Evidence) -> Advice | None:
     return Advice("one rank", f"{seen.case.name} ran on one rank, so nothing is sharded", {"ranks": 8})
 
 
+def _device_map(seen: Evidence) -> Advice | None:
+    limits = seen.case.job.max_memory
+    if not any(peak > limits.get(str(number), peak) for number, peak in enumerate(measures.device_peaks(seen.case))):
+        return None
+    return Advice(
+        "device map",
+        f"max_memory counts weights only, so {seen.case.name} passes it with gradients, optimizer state and activations",
+        {},
+    )
+
+
 def _huge_unit(seen: Evidence) -> Advice | None:
     share = seen.facts.get("largest_unit_share", 0)
     if seen.case.backend == "ds" or share < 0.5 or seen.settings.get("wrap") == "block":
@@ -81,14 +93,18 @@ def _deepspeed_retention(seen: Evidence) -> Advice | None:
     if not is_loose or not two_blocks or held < 0.1 * seen.peak or seen.case.ranks == 1:
         return None
     cause = f"{seen.case.name} still holds {format_bytes(held)} of gathered weights after forward, to save gathering them again"
-    return Advice("DeepSpeed retention", cause, _zero(stage3_max_reuse_distance=0, stage3_max_live_parameters=two_blocks))
+    return Advice(
+        "DeepSpeed retention", cause, _zero(stage3_max_reuse_distance=0, stage3_max_live_parameters=two_blocks)
+    )
 
 
 def _setup_peak(seen: Evidence) -> Advice | None:
     setup = measures.setup_peak(seen.case) or 0
     if setup <= seen.peak:
         return None
-    cause = f"{seen.case.name} peaks at {format_bytes(setup)} in set-up, above the {format_bytes(seen.peak)} of training"
+    cause = (
+        f"{seen.case.name} peaks at {format_bytes(setup)} in set-up, above the {format_bytes(seen.peak)} of training"
+    )
     if seen.settings.get("init") == "eager":
         return Advice("set-up peak", f"{cause}, because each rank builds the whole model first", {"init": "deferred"})
     return Advice("set-up peak", f"{cause}, so set-up decides whether it fits", {})
@@ -104,7 +120,7 @@ def _logits(seen: Evidence) -> Advice | None:
     if seen.share("logits") < 0.3:
         return None
     cause = (
-        f"Logits and their gradients are {seen.size('logits')} ({seen.share('logits'):.0%}) of {seen.case.name}'s peak, "
+        f"Logits and their gradients are {seen.size('logits')} ({seen.share('logits'):.0%}) of the peak of {seen.case.name}, "
         "and neither sharding nor checkpointing shrinks them"
     )
     return Advice("logits", cause, _smaller_micro_batch(seen) or {"seq_len": max(2, seen.case.job.seq_len // 2)})
@@ -113,8 +129,12 @@ def _logits(seen: Evidence) -> Advice | None:
 def _activations(seen: Evidence) -> Advice | None:
     if seen.share("activations") < 0.3:
         return None
-    cause = f"Activations are {seen.size('activations')} ({seen.share('activations'):.0%}) of {seen.case.name}'s peak, and sharding does not shrink them"
-    return Advice("activations", cause, _smaller_micro_batch(seen) if seen.facts.get("recomputation") else {"activation_checkpointing": True})
+    cause = f"Activations are {seen.size('activations')} ({seen.share('activations'):.0%}) of the peak of {seen.case.name}, and sharding does not shrink them"
+    return Advice(
+        "activations",
+        cause,
+        _smaller_micro_batch(seen) if seen.facts.get("recomputation") else {"activation_checkpointing": True},
+    )
 
 
 def _optimizer_temporaries(seen: Evidence) -> Advice | None:
@@ -122,17 +142,23 @@ def _optimizer_temporaries(seen: Evidence) -> Advice | None:
         return None
     cause = f"{seen.case.name} peaks in the optimizer's step, with {seen.size('temporaries')} of temporaries"
     if seen.facts.get("optimizer_kernel") == "foreach":
-        return Advice("optimizer temporaries", f"{cause} that a fused kernel does without", {"optimizer_kernel": "fused"})
+        return Advice(
+            "optimizer temporaries", f"{cause} that a fused kernel does without", {"optimizer_kernel": "fused"}
+        )
     if seen.case.backend == "ds" and seen.facts.get("stage") == 3:
         tenth = max(1, seen.case.job.facts.get("trainable_parameters", 0) // seen.case.ranks // 10)
-        return Advice("optimizer temporaries", f"{cause}, as it casts a whole sub-group's gradient to fp32", _zero(sub_group_size=tenth))
+        return Advice(
+            "optimizer temporaries",
+            f"{cause}, as it casts a whole sub-group's gradient to fp32",
+            _zero(sub_group_size=tenth),
+        )
     return Advice("optimizer temporaries", cause, {})
 
 
 def _replicated_state(seen: Evidence) -> Advice | None:
     state = ("parameters", "gradients", "optimizer")
     stage = seen.facts.get("stage", 3)
-    if seen.case.ranks == 1 or seen.case.backend == "device-map" or stage == 3 or seen.share(*state) < 0.6:
+    if seen.case.ranks == 1 or seen.case.backend == "device-map" or stage == 3 or seen.share(*state) < 0.5:
         return None
     if seen.case.backend in ("fsdp", "fsdp2") and stage == 2:
         return None  # their stage 2 shards all three between steps
@@ -142,7 +168,7 @@ def _replicated_state(seen: Evidence) -> Advice | None:
 
 def _fragmentation(seen: Evidence) -> Advice | None:
     spare = (measures.training_peak(seen.case, "peak_reserved_bytes") or 0) - seen.peak
-    if spare < max(0.3 * seen.peak, 256 * MIB) or seen.settings.get("gpu_memory"):
+    if spare < max(0.25 * seen.peak, 256 * MIB) or seen.settings.get("gpu_memory"):
         return None
     cause = (
         f"{seen.case.name} reserves {format_bytes(spare)} more than it allocates, which nvidia-smi counts too. That is "
@@ -153,6 +179,7 @@ def _fragmentation(seen: Evidence) -> Advice | None:
 
 _RULES: tuple[Callable[[Evidence], Advice | None], ...] = (
     _one_rank,
+    _device_map,
     _huge_unit,
     _deepspeed_bucket,
     _deepspeed_retention,

@@ -12,8 +12,14 @@ def _together(runs: Sequence[Run]) -> Run | None:
     """Several runs as one, for a shared figure. Figures of different modes or devices never share an axis."""
     if len(runs) < 2 or len({(labels.mode(run), labels.device(run)) for run in runs}) > 1:
         return None
-    cases = [case.model_copy(update={"name": f"{case.name} (run {number})"}) for number, run in enumerate(runs, 1) for case in run.cases]
-    return runs[0].model_copy(update={"cases": cases, "scenario": ", ".join(dict.fromkeys(run.scenario for run in runs))})
+    cases = [
+        case.model_copy(update={"name": f"{case.name} (run {number})"})
+        for number, run in enumerate(runs, 1)
+        for case in run.cases
+    ]
+    return runs[0].model_copy(
+        update={"cases": cases, "scenario": ", ".join(dict.fromkeys(run.scenario for run in runs))}
+    )
 
 
 def build(runs: Sequence[Run], out: Path | None) -> str:
@@ -21,7 +27,10 @@ def build(runs: Sequence[Run], out: Path | None) -> str:
     drawn = {f"run-{number}-" * (len(runs) > 1): figures.draw_all(run) for number, run in enumerate(runs, 1)}
     if together := _together(runs):
         drawn["all-"] = {"comparison": plots.overview(together)}
-    svgs = {prefix: {name: canvas.render(figure, "svg") for name, figure in named.items()} for prefix, named in drawn.items()}
+    svgs = {
+        prefix: {name: canvas.render(figure, "svg") for name, figure in named.items()}
+        for prefix, named in drawn.items()
+    }
     page = html.page(list(zip(runs, svgs.values(), strict=False)), svgs.get("all-", {}).get("comparison"))
     if out is not None:
         for prefix, named in drawn.items():

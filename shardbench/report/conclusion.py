@@ -5,18 +5,33 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from shardbench import measures, stats
+from shardbench.documents import flatten
 from shardbench.record import OUT_OF_MEMORY, Case, Run
 from shardbench.units import format_bytes, plural
 
 # Cases that differ in any of these do different work, and are never ranked against each other.
-WORK_KEYS = ("model", "ranks", "precision", "batch_size", "seq_len", "grad_accum", "activation_checkpointing")
+WORK_KEYS = (
+    "model",
+    "ranks",
+    "precision",
+    "batch_size",
+    "seq_len",
+    "grad_accum",
+    "activation_checkpointing",
+    "lora",
+    "quantize",
+    "model_args",
+)
 _SAME_MEMORY = 0.01
 _MAX_GROUPS = 4
 
 
 def _work(case: Case) -> dict[str, str]:
     settings = case.settings
-    return {key: json.dumps(settings.get(key), sort_keys=True) for key in WORK_KEYS}
+    # A raw DeepSpeed config can name its own optimizer. Every Adam counts as one, whatever its kernel.
+    optimizer = str(flatten(case.job.deepspeed).get("optimizer.type", settings.get("optimizer", "adamw"))).lower()
+    work = {key: json.dumps(settings.get(key), sort_keys=True) for key in WORK_KEYS}
+    return work | {"optimizer": optimizer.removesuffix("w")}
 
 
 def by_work(cases: Sequence[Case]) -> list[list[Case]]:
@@ -28,6 +43,10 @@ def by_work(cases: Sequence[Case]) -> list[list[Case]]:
 
 def _setting(case: Case) -> str:
     ranks = case.ranks
+    if case.backend == "device-map":
+        return (
+            f"{'Predicted' if case.mode == 'predicted' else f'In mode {case.mode}'} for one process with a device map"
+        )
     unsharded = " (unsharded)" if ranks == 1 else ""
     return {
         "gpu": f"On {plural(ranks, 'GPU')}{unsharded}",

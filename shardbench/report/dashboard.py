@@ -13,7 +13,9 @@ def build(results: Path, out: Path) -> list[str]:
     """Write the site, and return a message for each result that had to be skipped."""
     files = sorted(results.rglob(store.FILE_NAME)) if results.is_dir() else []
     if not files:
-        raise UserError(f"There is no {store.FILE_NAME} under {results}. Give the folder that holds your runs' folders.")
+        raise UserError(
+            f"There is no {store.FILE_NAME} under {results}. Give the folder that holds your runs' folders."
+        )
     entries, skipped = [], []
     for file in files:
         place = file.relative_to(results)
@@ -31,6 +33,8 @@ def build(results: Path, out: Path) -> list[str]:
     charts, regressions = history.charts(entries)
     newest_first = sorted(entries, key=lambda entry: (entry.started, entry.page), reverse=True)
     backends = {case.backend for entry in entries for case in entry.cases}
-    index = html.template("dashboard.html").render(charts=charts, runs=newest_first, backends=backends, regressions=regressions, skipped=skipped)
+    index = html.template("dashboard.html").render(
+        charts=charts, runs=newest_first, backends=backends, regressions=regressions, skipped=skipped
+    )
     write(out / "index.html", index)
     return skipped

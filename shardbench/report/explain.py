@@ -7,7 +7,7 @@ from shardbench import measures
 from shardbench.record import OUT_OF_MEMORY, Case, Run
 from shardbench.report import advice, conclusion, labels, text
 from shardbench.report.grid import Grid
-from shardbench.units import format_bytes, format_count
+from shardbench.units import format_bytes, format_count, format_seconds
 
 # In the order in which they are stacked.
 COMPONENTS = {
@@ -42,13 +42,26 @@ def _side_by_side(cases: list[Case], corner: str, column: Callable[[Case], dict[
 
 
 def _phases(case: Case) -> dict[str, str]:
-    return {phase: format_bytes(size) for phase, size in measures.phase_peaks(case).items()}
+    peaks = {phase: format_bytes(size) for phase, size in measures.phase_peaks(case).items()}
+    return peaks | {
+        "set-up time": format_seconds(measures.phase_seconds(case, "build", "shard")),
+        "host, in set-up": format_bytes(measures.host_peak(case, lambda rank: rank.setup.values())),
+        "host, in training": format_bytes(measures.host_peak(case, measures.training_readings)),
+        "host, in checkpoints": format_bytes(measures.host_peak(case, measures.checkpoint_readings)),
+    }
 
 
 def _components(case: Case) -> dict[str, str]:
     parts, traced = measures.components(case), measures.anatomy(case)
-    sizes = {label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None) for role, label in COMPONENTS.items()}
-    return sizes | {"peak": format_bytes(measures.training_peak(case)), "reached in": traced.peak_phase if traced else "-"}
+    sizes = {
+        label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None)
+        for role, label in COMPONENTS.items()
+    }
+    return sizes | {
+        "peak": format_bytes(measures.training_peak(case)),
+        "reached in": traced.peak_phase if traced else "-",
+        "DeepSpeed's estimate": format_bytes(measures.effective(case).get("deepspeed_estimate_bytes")),
+    }
 
 
 def _ranks(case: Case) -> dict[str, str]:
@@ -72,11 +85,16 @@ def _in_force(case: Case) -> dict[str, str]:
         "optimizer": facts.get("optimizer"),
         "optimizer kernel": facts.get("optimizer_kernel"),
         "attention": facts.get("attention"),
-        "recomputation": {True: "yes", False: "no"}.get(facts.get("recomputation")),  # type: ignore[arg-type]
+        "recomputation": facts.get("recomputation"),
+        "zero.Init": facts.get("zero_init"),
     }
+    values |= {f"weights, {kind}": format_bytes(size) for kind, size in facts.get("weight_bytes", {}).items()}
     for name, totals in traced.collectives.items() if traced else ():
         values[f"{name} a step"] = f"{format_count(totals.count)}: {format_bytes(totals.bytes)}"
-    return {key: "-" if value is None else str(value) for key, value in values.items()}
+    return {
+        key: "-" if value is None else "yes" if value is True else "no" if value is False else str(value)
+        for key, value in values.items()
+    }
 
 
 def _difference(case: Case, leanest: Case) -> str | None:
@@ -84,8 +102,15 @@ def _difference(case: Case, leanest: Case) -> str | None:
     extra = sum(ours.values()) - sum(theirs.values())
     if extra < 0.01 * sum(theirs.values()):
         return None
-    gaps = sorted(((ours.get(role, 0) - theirs.get(role, 0), label) for role, label in COMPONENTS.items()), key=lambda gap: -abs(gap[0]))
-    causes = [f"{format_bytes(abs(gap))} {'more' if gap > 0 else 'less'} in {label}" for gap, label in gaps[:4] if abs(gap) >= 0.1 * extra]
+    gaps = sorted(
+        ((ours.get(role, 0) - theirs.get(role, 0), label) for role, label in COMPONENTS.items()),
+        key=lambda gap: -abs(gap[0]),
+    )
+    causes = [
+        f"{format_bytes(abs(gap))} {'more' if gap > 0 else 'less'} in {label}"
+        for gap, label in gaps[:4]
+        if abs(gap) >= 0.1 * extra
+    ]
     ratio = sum(ours.values()) / sum(theirs.values())
     return f"{case.name} needs {format_bytes(extra)} more than {leanest.name} ({ratio:.2f}x). At their peaks it holds {conclusion.join(causes)}."
 
@@ -101,7 +126,11 @@ def _differences(cases: list[Case]) -> list[str]:
 def _failures(run: Run) -> list[str]:
     return [
         f"{case.name}: {case.status}. {case.reason}"
-        + (" `shardbench predict` shows what would fill the memory." if case.status in OUT_OF_MEMORY and case.mode != "predicted" else "")
+        + (
+            " `shardbench predict` shows what would fill the memory."
+            if case.status in OUT_OF_MEMORY and case.mode != "predicted"
+            else ""
+        )
         for case in run.cases
         if case.status != "ok"
     ]

@@ -24,10 +24,15 @@ def github_benchmark(runs: Sequence[Run]) -> str:
         extra = f"{labels.workload(run)}\n{labels.provenance(run)}"
         for case, row in zip(run.cases, frame.rows(run), strict=True):
             if peak := row["peak_allocated_bytes"]:
-                entries.append({"name": f"{_name(run, case)} peak memory", "unit": "MiB", "value": peak / MIB, "extra": extra})
+                entries.append(
+                    {"name": f"{_name(run, case)} peak memory", "unit": "MiB", "value": peak / MIB, "extra": extra}
+                )
             if seconds := row["step_seconds"]:
                 spread = {"range": f"± {(high - seconds) * 1e3:.3g}"} if (high := row["step_seconds_high"]) else {}
-                entries.append({"name": f"{_name(run, case)} step time", "unit": "ms", "value": seconds * 1e3, "extra": extra} | spread)
+                entries.append(
+                    {"name": f"{_name(run, case)} step time", "unit": "ms", "value": seconds * 1e3, "extra": extra}
+                    | spread
+                )
     if not entries:
         raise UserError("No case has figures to export. `shardbench report RESULT` shows why.")
     return json.dumps(entries, indent=2)

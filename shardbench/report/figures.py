@@ -27,7 +27,12 @@ def _styles(cases: list[Case]) -> list[dict[str, Any]]:
     seen: dict[str, Iterator[int]] = {}
     numbers = [next(seen.setdefault(case.backend, itertools.count())) for case in cases]
     return [
-        {"color": colour(case.backend), "linestyle": _DASHES[number % 4], "marker": _MARKERS[at % 8], "label": canvas.literal(case.name, 32)}
+        {
+            "color": colour(case.backend),
+            "linestyle": _DASHES[number % 4],
+            "marker": _MARKERS[at % 8],
+            "label": canvas.literal(case.name, 32),
+        }
         for at, (case, number) in enumerate(zip(cases, numbers, strict=True))
     ]
 
@@ -37,7 +42,9 @@ def _finish(figure: Figure, panel: Axes, failed: list[Case]) -> Figure:
         panel.plot([], [], "x", color=FAILURE, label=canvas.literal(f"{case.name}: {case.status}", 32))
     for each in figure.axes:
         each.grid(color="0.9")
-    figure.axes[-1].legend(*panel.get_legend_handles_labels(), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8.5)
+    figure.axes[-1].legend(
+        *panel.get_legend_handles_labels(), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=8.5
+    )
     return figure
 
 
@@ -56,7 +63,16 @@ def components(run: Run) -> Figure | None:
     for role, name in COMPONENTS.items():
         widths = [held.get(role, 0) / unit for held in parts]
         if max(widths) > 0.002 * max(totals) / unit:
-            panel.barh(range(len(parts)), widths, 0.62, left, color=component_colour(role), label=name, edgecolor="white", linewidth=0.4)
+            panel.barh(
+                range(len(parts)),
+                widths,
+                0.62,
+                left,
+                color=component_colour(role),
+                label=name,
+                edgecolor="white",
+                linewidth=0.4,
+            )
         left = [start + width for start, width in zip(left, widths, strict=True)]
     for at, (case, total) in enumerate(zip(run.cases, totals, strict=True)):
         canvas.annotate_row(panel, at, total / unit, format_bytes(total) if total else "", case.status)
@@ -77,7 +93,11 @@ def step_time(run: Run) -> Figure | None:
 
 def memory_against_throughput(run: Run) -> Figure | None:
     rows = frame.rows(run)
-    points = [(row, style) for row, style in zip(rows, _styles(run.cases), strict=True) if row["step_seconds"] and row["peak_allocated_bytes"]]
+    points = [
+        (row, style)
+        for row, style in zip(rows, _styles(run.cases), strict=True)
+        if row["step_seconds"] and row["peak_allocated_bytes"]
+    ]
     if not points:
         return None
     figure, [panel] = canvas.new_chart(run, 4.2)
@@ -87,14 +107,22 @@ def memory_against_throughput(run: Run) -> Figure | None:
         x, rate = row["peak_allocated_bytes"] / unit, row["tokens_per_second"]
         panel.plot([x], [rate], **style | {"linestyle": "none"})
         if row["step_seconds_high"]:
-            panel.vlines(x, *(rate * row["step_seconds"] / row[f"step_seconds_{end}"] for end in ("high", "low")), style["color"])
-    panel.set(xlabel=label, xlim=(0, 1.1 * largest / unit), ylim=(0, 1.4 * max(row["tokens_per_second"] for row, _ in points)))
+            panel.vlines(
+                x, *(rate * row["step_seconds"] / row[f"step_seconds_{end}"] for end in ("high", "low")), style["color"]
+            )
+    panel.set(
+        xlabel=label, xlim=(0, 1.1 * largest / unit), ylim=(0, 1.4 * max(row["tokens_per_second"] for row, _ in points))
+    )
     panel.set_ylabel(f"Tokens per second, with 95% interval\n{labels.TIME.get(labels.mode(run), '')}")
     return _finish(figure, panel, _failed(run))
 
 
 def timeline(run: Run) -> Figure | None:
-    traces = [(traced.timeline, style) for case, style in zip(run.cases, _styles(run.cases), strict=True) if (traced := measures.anatomy(case))]
+    traces = [
+        (traced.timeline, style)
+        for case, style in zip(run.cases, _styles(run.cases), strict=True)
+        if (traced := measures.anatomy(case))
+    ]
     if not traces:
         return None
     figure, [panel] = canvas.new_chart(run, 4.2)
@@ -102,9 +130,16 @@ def timeline(run: Run) -> Figure | None:
     for points, style in traces:
         # Backends make different numbers of allocations, so each stretch of a phase gets the same width.
         stretches = [[size for _, size in group] for _, group in itertools.groupby(points, key=lambda point: point[0])]
-        xs = [(at + (index + 1) / len(sizes)) / len(stretches) for at, sizes in enumerate(stretches) for index in range(len(sizes))]
+        xs = [
+            (at + (index + 1) / len(sizes)) / len(stretches)
+            for at, sizes in enumerate(stretches)
+            for index in range(len(sizes))
+        ]
         panel.plot(xs, [size / unit for _, size in points], **style | {"marker": None}, linewidth=1.3)
-    if all([phase for phase, _ in itertools.groupby(points, key=lambda point: point[0])] == list(_PHASES) for points, _ in traces):
+    if all(
+        [phase for phase, _ in itertools.groupby(points, key=lambda point: point[0])] == list(_PHASES)
+        for points, _ in traces
+    ):
         panel.set_xticks([0, 1 / 3, 2 / 3, 1], [""] * 4)
         panel.set_xticks([1 / 6, 1 / 2, 5 / 6], _PHASES, minor=True)
         panel.tick_params(axis="x", which="minor", length=0)
@@ -116,14 +151,25 @@ def timeline(run: Run) -> Figure | None:
 
 
 def losses(run: Run) -> Figure | None:
-    curves = [(measures.losses(launch), style) for case, style in zip(run.cases, _styles(run.cases), strict=True) for launch in measures.completed(case)[:1]]
+    curves = [
+        (measures.losses(launch), style)
+        for case, style in zip(run.cases, _styles(run.cases), strict=True)
+        for launch in measures.completed(case)[:1]
+    ]
     if not any(loss is not None for curve, _ in curves for loss in curve):
         return None
     figure, [panel] = canvas.new_chart(run, 4.2)
     for at, (curve, style) in enumerate(curves):
         # Curves that agree lie on each other, so earlier ones get larger markers.
         size = 4 + 7 * (len(curves) - 1 - at) / max(1, len(curves) - 1)
-        panel.plot(range(1, len(curve) + 1), [float("nan") if loss is None else loss for loss in curve], **style, markersize=size, markerfacecolor="none", linewidth=1)
+        panel.plot(
+            range(1, len(curve) + 1),
+            [float("nan") if loss is None else loss for loss in curve],
+            **style,
+            markersize=size,
+            markerfacecolor="none",
+            linewidth=1,
+        )
     panel.set(xlabel="Applied optimizer step", ylabel="Loss on the repeated batch, mean over ranks")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _finish(figure, panel, _failed(run))
@@ -137,7 +183,9 @@ def scaling(run: Run, key: str) -> Figure:
     lines: dict[str, list[tuple[float, Case, frame.Row]]] = {}
     for case in run.cases:
         value = show(case.varied.get(key))
-        lines.setdefault(case.name.replace(f" {key}={value}", ""), []).append((position[value], case, frame.row(run, case)))
+        lines.setdefault(case.name.replace(f" {key}={value}", ""), []).append(
+            (position[value], case, frame.row(run, case))
+        )
     rows = [row for points in lines.values() for _, _, row in points]
     label, unit = plots.memory_axis(run, max(row["peak_allocated_bytes"] or 0 for row in rows))
     metrics = [("peak_allocated_bytes", unit, label)]
@@ -148,10 +196,23 @@ def scaling(run: Run, key: str) -> Figure:
     for panel, (column, divisor, axis_label) in zip(panels, metrics, strict=True):
         for points, style in zip(lines.values(), styles, strict=True):
             points.sort(key=lambda point: point[0])
-            panel.plot([x for x, _, _ in points], [row[column] / divisor if row[column] else float("nan") for _, _, row in points], **style, markersize=5)
+            panel.plot(
+                [x for x, _, _ in points],
+                [row[column] / divisor if row[column] else float("nan") for _, _, row in points],
+                **style,
+                markersize=5,
+            )
             for x, case, row in points:
                 if case.status != "ok":
-                    panel.plot([x], [(row[column] or 0) / divisor], "x", color=FAILURE, markersize=10, clip_on=False, label=f"_{case.status}")
+                    panel.plot(
+                        [x],
+                        [(row[column] or 0) / divisor],
+                        "x",
+                        color=FAILURE,
+                        markersize=10,
+                        clip_on=False,
+                        label=f"_{case.status}",
+                    )
         if position is numbers and min(numbers.values()) > 0 and max(numbers.values()) >= 8 * min(numbers.values()):
             panel.set_xscale("log")
             panel.minorticks_off()

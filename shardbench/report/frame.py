@@ -28,6 +28,7 @@ def row(run: Run, case: Case) -> Row:
     completed = measures.completed(case)
     losses = (measures.losses(completed[0]) if completed else []) or [None]
     traced, parts = measures.anatomy(case), measures.components(case)
+    checkpoints = [rank.checkpoint for rank in measures.trusted_ranks(case) if rank.checkpoint]
     values = {
         "case": case.name,
         "backend": case.backend,
@@ -51,6 +52,14 @@ def row(run: Run, case: Case) -> Row:
         "device_used_bytes": measures.training_peak(case, "device_used_bytes"),
         "allocator_retries": measures.allocator_retries(case),
         "skipped_steps": measures.skipped_steps(case),
+        "setup_seconds": measures.phase_seconds(case, "build", "shard"),
+        "save_seconds": measures.phase_seconds(case, "save"),
+        "load_seconds": measures.phase_seconds(case, "load"),
+        "checkpoint_bytes": max((saved.bytes for saved in checkpoints), default=None),
+        "checkpoint_peak_bytes": max(filter(None, map(measures.phase_peaks(case).get, ("save", "load"))), default=None)
+        if checkpoints
+        else None,
+        "checkpoint_host_peak_bytes": measures.host_peak(case, measures.checkpoint_readings) if checkpoints else None,
         "fit": fit.verdict if (fit := measures.fit(case)) and measures.trusted(case) else None,
         "collectives": traced and sum(totals.count for totals in traced.collectives.values()),
         "collective_bytes": traced and sum(totals.bytes for totals in traced.collectives.values()),

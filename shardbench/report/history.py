@@ -92,7 +92,9 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
         if (changed := gate.changes(runs[column - 1].packages, runs[column].packages))
     }
     first, dates = runs[0], [run.started[:10] for run in runs]
-    charts = [Chart(first.scenario, metric, first.mode, _caption(first.cases[0], runs), dates, upgrades) for metric in METRICS]
+    charts = [
+        Chart(first.scenario, metric, first.mode, _caption(first.cases[0], runs), dates, upgrades) for metric in METRICS
+    ]
     previous: dict[str, gate.Snapshot] = {}
     for column, run in enumerate(runs):
         pairs = [(previous[case.name], case) for case in run.cases if case.name in previous]
@@ -102,10 +104,15 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
         for case in run.cases:
             previous[case.name] = case
             for chart in charts:
-                value, finding = _value(case, chart.metric), worse.get((case.name, chart.metric)) or worse.get((case.name, "status"))
+                value, finding = (
+                    _value(case, chart.metric),
+                    worse.get((case.name, chart.metric)) or worse.get((case.name, "status")),
+                )
                 if value is None and case.status in ("ok", "unsupported") and not finding:
                     continue
-                verdict = "" if not finding else f", regressed {finding.change:+.1%}" if finding.change else ", regressed"
+                verdict = (
+                    "" if not finding else f", regressed {finding.change:+.1%}" if finding.change else ", regressed"
+                )
                 tip = f"{case.name}: {chart.show(value) if value else case.status}{verdict} ({run.started[:16]})"
                 line = chart.lines.setdefault(case.name, Line(case.backend))
                 line.points.append(Point(column, value, run.page, tip, finding is not None))

@@ -23,7 +23,11 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= {"bytes": format_bytes, "colour": palette.colour, "component_colour": palette.component_colour}
+    environment.filters |= {
+        "bytes": format_bytes,
+        "colour": palette.colour,
+        "component_colour": palette.component_colour,
+    }
     return environment.get_template(name)
 
 

@@ -2,7 +2,7 @@
 
 from shardbench import checks, measures
 from shardbench.record import Case, Run
-from shardbench.units import format_count, plural
+from shardbench.units import format_bytes, format_count, format_seconds, plural
 
 MEMORY = {
     "gpu": "CUDA memory allocated, measured",
@@ -37,9 +37,12 @@ def _workload_parts(case: Case) -> list[str]:
     job, parameters = case.job, case.job.facts.get("parameters")
     return [
         f"{format_count(parameters)} parameters" if isinstance(parameters, int) else "",
-        plural(case.ranks, "rank") + (" (unsharded)" if case.ranks == 1 else ""),
+        "one process"
+        if case.backend == "device-map"
+        else plural(case.ranks, "rank") + " (unsharded)" * (case.ranks == 1),
         job.precision,
-        f"{job.batch_size} x {job.seq_len} tokens a rank" + (f", accumulated {job.grad_accum}x" if job.grad_accum > 1 else ""),
+        f"{job.batch_size} x {job.seq_len} tokens a rank"
+        + (f", accumulated {job.grad_accum}x" if job.grad_accum > 1 else ""),
     ]
 
 
@@ -52,10 +55,26 @@ def workload(run: Run) -> str:
 
 def _case_notes(case: Case) -> list[str]:
     facts, settings = measures.effective(case), case.settings
-    notes = [note for launch in case.launches for part in (launch, *launch.ranks) for note in part.notes]
-    if case.status != "ok":
+    notes = case.notes + [note for launch in case.launches for part in (launch, *launch.ranks) for note in part.notes]
+    if not measures.trusted(case):
         return notes
-    if case.ranks == 1:
+    for number, peak in enumerate(measures.device_peaks(case)):
+        limit, placed = case.job.max_memory.get(str(number)), facts.get("placed_bytes", {}).get(str(number), 0)
+        notes.append(
+            f"GPU {number}: limit {format_bytes(limit)}, weights {format_bytes(placed)}, training peak {format_bytes(peak)}."
+        )
+    if facts.get("optimizer_maths_changed"):
+        notes.append(
+            "Flat shards hide each matrix from Adafactor, so it keeps a full second moment and updates differently."
+        )
+    if facts.get("zero_init") is False and facts.get("stage") == 3:
+        notes.append(f"zero.Init did not engage, because {facts.get('why_no_zero_init')}.")
+    if saved := next((rank.checkpoint for rank in measures.trusted_ranks(case)), None):
+        times = [format_seconds(measures.phase_seconds(case, phase)) for phase in ("save", "load")]
+        notes.append(
+            f"A {settings.get('checkpoint')} checkpoint of {format_bytes(saved.bytes)}: saved in {times[0]}, loaded in {times[1]}, and verified."
+        )
+    if case.ranks == 1 and case.backend != "device-map":
         notes.append("Unsharded: one rank shows overhead and offload, and nothing about sharding.")
     if facts.get("no_sync"):
         notes.append("Accumulates under no_sync, its only correct way here, which keeps full gradients on every rank.")
@@ -79,7 +98,9 @@ def notes(run: Run) -> list[str]:
         failure = [f"{case.status}. {case.reason}"] if case.status != "ok" else []
         for note in dict.fromkeys(failure + _case_notes(case)):
             concerned.setdefault(note, []).append(case.name)
-    lines = [note if len(names) == len(run.cases) > 1 else f"{', '.join(names)}: {note}" for note, names in concerned.items()]
+    lines = [
+        note if len(names) == len(run.cases) > 1 else f"{', '.join(names)}: {note}" for note, names in concerned.items()
+    ]
     groups = checks.peers(run.cases)
     if alone := [name for name, group in groups.items() if not group]:
         lines.append(f"No other case does the same maths as {', '.join(alone)}, so those losses are not cross-checked.")

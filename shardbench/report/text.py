@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 import textwrap
@@ -25,19 +26,28 @@ def paragraph(text: str, indent: str = "") -> str:
 
 
 def aligned(grid: Grid) -> str:
-    """Figures are never cut: the widest column of words wraps until the table fits."""
+    """Figures are never cut: words and headers wrap, the widest first, until the table fits."""
     rows = [[printable(cell) for cell in row] for row in (grid.headers, *grid.cells)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    gap = "  " if sum(widths[1:]) + 2 * len(widths) + _MIN_TEXT_WIDTH <= WIDTH or len(widths) < 8 else " "
-    widest = max(range(grid.text_columns), key=widths.__getitem__)
-    room = WIDTH - sum(widths) + widths[widest] - len(gap) * (len(widths) - 1)
-    widths[widest] = min(widths[widest], max(room, _MIN_TEXT_WIDTH))
+    columns = list(zip(*rows, strict=True))
+    widths = [min(WIDTH, max(1, *map(len, column))) for column in columns]
+    least = [
+        max(_MIN_TEXT_WIDTH, *(len(cell) * (at >= grid.text_columns) for cell in (*column[1:], "")))
+        for at, column in enumerate(columns)
+    ]
+    gap = "  " if sum(map(min, widths, least)) + 2 * (len(widths) - 1) <= WIDTH else " "
+    while sum(widths) + len(gap) * (len(widths) - 1) > WIDTH and (
+        loose := [at for at in range(len(widths)) if widths[at] > least[at]]
+    ):
+        widths[max(loose, key=widths.__getitem__)] -= 1
     lines = []
     for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        for number, part in enumerate(textwrap.wrap(row[widest], widths[widest], break_on_hyphens=False) or [""]):
-            cells = [part if at == widest else "" if number else cell for at, cell in enumerate(row)]
-            padded = (cell.ljust(width) if at < grid.text_columns else cell.rjust(width) for at, (cell, width) in enumerate(zip(cells, widths, strict=True)))
-            lines.append(gap.join(padded).rstrip())
+        wrapped = [textwrap.wrap(cell, width, break_on_hyphens=False) for cell, width in zip(row, widths, strict=True)]
+        for parts in itertools.zip_longest(*wrapped, fillvalue=""):
+            cells = (
+                part.ljust(widths[at]) if at < grid.text_columns else part.rjust(widths[at])
+                for at, part in enumerate(parts)
+            )
+            lines.append(gap.join(cells).rstrip())
     return "\n".join(lines)
 
 
@@ -72,14 +82,16 @@ def bullets(form: str, lines: Iterable[str]) -> str:
     return "\n".join(f"- {escape_markdown(line)}" if form == "md" else paragraph(line, "  ") for line in lines if line)
 
 
-def document(form: str, title: Sequence[str], grid: Grid, remarks: Iterable[str], verdict: str) -> str:
+def document(form: str, title: Sequence[str], grid: Grid | None, remarks: Iterable[str], verdict: str) -> str:
     ending = f"**{escape_markdown(verdict)}**" if form == "md" else paragraph(verdict)
-    return "\n\n".join(filter(None, [heading(form, title), draw(form, grid), bullets(form, remarks), ending]))
+    return "\n\n".join(filter(None, [heading(form, title), grid and draw(form, grid), bullets(form, remarks), ending]))
 
 
 def table(run: Run, form: str = "table") -> str:
     title, provenance, grid, legend, notes = summary(run)
-    return document(form, [title, run.description * (form == "md"), provenance], grid, [legend, *notes], conclusion.sentence(run))
+    return document(
+        form, [title, run.description * (form == "md"), provenance], grid, [legend, *notes], conclusion.sentence(run)
+    )
 
 
 def export(form: str, rows: Sequence[frame.Row]) -> str:

@@ -63,6 +63,14 @@ class Ledger:
         self.resize(block, size)
         return block
 
+    def adopt(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Follow storages whose bytes are in the total already."""
+        for storage in storages:
+            if storage._cdata not in self.blocks:
+                block = Block(FIRST_DEVICE, "other")
+                block.size = storage.nbytes()
+                self.attach(block, storage)
+
     def attach(self, block: Block, storage: torch.UntypedStorage) -> None:
         """Let the block stand for this storage, in place of any before it, until the storage dies."""
         self.blocks.pop(block.key, None)
@@ -107,10 +115,14 @@ class Ledger:
         self._history.clear()
 
     def anatomy(self) -> dict[str, Any]:
-        """The device's bytes by role at the telling moments of the latest step, and their total through it."""
+        """The fullest device's bytes by role at the telling moments of the latest step, and their total through it."""
+        places = {block.place for block, _ in self._history if block} or {FIRST_DEVICE}
+        return max(map(self._anatomy_of, places), key=lambda anatomy: anatomy["moments"]["peak"].total())
+
+    def _anatomy_of(self, place: int) -> dict[str, Any]:
         held: Counter[str] = Counter()
         for block, change in self._history[: self._step_start]:
-            if block:
+            if block and block.place == place:
                 held[block.role] += change
         total = peak = held.total()
         phase = peak_phase = "forward"
@@ -122,6 +134,7 @@ class Ledger:
                 phase = change
                 if phase != "forward":
                     moments["after_forward" if phase == "backward" else "before_update"] = +held
+            if block is None or block.place != place:
                 continue
             held[block.role] += change
             total += change

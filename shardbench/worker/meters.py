@@ -2,6 +2,7 @@
 
 import resource
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -14,7 +15,7 @@ from shardbench.spec import Job
 from shardbench.units import format_bytes
 from shardbench.worker.ledger import FIRST_DEVICE, Ledger
 
-Values = dict[str, int | None]
+Values = dict[str, Any]
 
 
 class Meter:
@@ -68,30 +69,42 @@ def gpu_uuid(index: int) -> str:
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
+def device_values(job: Job, allocated: list[int], reserved: list[int]) -> Values:
+    """From each device's peaks. Only a device map has more than one."""
+    by_device = {"peaks_by_device": allocated} if job.backend == "device-map" else {}
+    return {"peak_allocated_bytes": max(allocated), "peak_reserved_bytes": max(reserved)} | by_device
+
+
 class CudaMeter(Meter):
     needs_tracker = False
 
-    def __init__(self, job: Job) -> None:
-        self._uuid, self._host, self._retries = gpu_uuid(torch.cuda.current_device()), HostMeter(), 0
+    def __init__(self, job: Job, devices: Sequence[int]) -> None:
+        self._job, self._devices, self._host, self._retries = job, devices, HostMeter(), 0
+        self._uuids = list(map(gpu_uuid, devices))
         self._reset = torch.cuda.reset_peak_memory_stats
         # DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase.
         torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
-        if job.gpu_memory:
-            room, total = allocator_capacity(job.gpu_memory, job.ranks), torch.cuda.mem_get_info()[1]
+        for device in devices if job.gpu_memory else ():
+            room, total = allocator_capacity(job.gpu_memory or 0, job.ranks), torch.cuda.mem_get_info(device)[1]
             if room > total:
                 raise Unsupported(
                     f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
                     "try --mode predicted."
                 )
-            torch.cuda.set_per_process_memory_fraction(room / total)
+            torch.cuda.set_per_process_memory_fraction(room / total, device)
 
     def read(self) -> Values:
-        stats = torch.cuda.memory_stats()
-        self._reset()
-        retries, self._retries = stats.get("num_alloc_retries", 0) - self._retries, stats.get("num_alloc_retries", 0)
-        return {
-            "peak_allocated_bytes": stats.get("allocated_bytes.all.peak"),
-            "peak_reserved_bytes": stats.get("reserved_bytes.all.peak"),
-            "allocator_retries": retries,
-            "device_used_bytes": gpus.used_bytes(self._uuid),
-        } | self._host.read()
+        stats = [torch.cuda.memory_stats(device) for device in self._devices]
+        for device in self._devices:
+            self._reset(device)
+        allocated, reserved, retries = (
+            [each.get(key, 0) for each in stats]
+            for key in ("allocated_bytes.all.peak", "reserved_bytes.all.peak", "num_alloc_retries")
+        )
+        new_retries, self._retries = sum(retries) - self._retries, sum(retries)
+        used = max(filter(None, map(gpus.used_bytes, self._uuids)), default=None)
+        return (
+            device_values(self._job, allocated, reserved)
+            | {"allocator_retries": new_retries, "device_used_bytes": used}
+            | self._host.read()
+        )

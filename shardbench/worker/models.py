@@ -31,14 +31,20 @@ def _inline_config(settings: dict[str, Any]) -> Any:
         known = list(transformers.CONFIG_MAPPING.keys())
         hint = suggest(model_type, known) if closest(model_type, known) else "Use the value from a config.json."
         raise UserError(f"transformers {transformers.__version__} has no model_type '{model_type}'. {hint}")
-    return transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    # A real T5's config.json has it, and the class has no default.
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = config.pad_token_id
+    return config
 
 
 def refuse_unread_keys(settings: dict[str, Any], config: Any, model: nn.Module) -> None:
     """transformers accepts any key, so a misspelt size would quietly give the default model."""
     known = {*type(config)().to_dict(), *config.attribute_map}
     code = "".join(inspect.getsource(inspect.getmodule(kind)) for kind in {type(config), type(model)})  # type: ignore[arg-type]
-    for key in settings.keys() - known - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation"}:
+    for key in (
+        settings.keys() - known - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation"}
+    ):
         if not re.search(rf"\b{re.escape(key)}\b", code):
             hint = suggest(key, known) if closest(key, known) else "Remove it."
             raise UserError(f"A {config.model_type} model has no setting '{key}'. {hint}")
@@ -50,13 +56,17 @@ def load_config(options: Options, online: bool) -> Any:
             config = _inline_config(options.model)
         else:
             config = transformers.AutoConfig.from_pretrained(
-                options.model, local_files_only=not online, trust_remote_code=False
+                options.model, local_files_only=not online, trust_remote_code=options.trust_remote_code
             )
     except UserError:
         raise
     except Exception as error:
         if isinstance(options.model, dict):
             raise UserError(f"The model's settings are invalid: {first_line(error)}") from error
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"'{options.model}' needs its own code to be run. If you trust it, add --set trust_remote_code=true."
+            ) from error
         raise UserError(
             f"Cannot load the model '{options.model}': {first_line(error)} "
             "Check the name and your access to it, or see `shardbench list` for scenarios that need no network."
@@ -72,6 +82,9 @@ def load_config(options: Options, online: bool) -> Any:
 
 def task_of(config: Any) -> str:
     kind, declared = config.model_type, "".join(config.architectures or ())
+    for task in ("CausalLM", "Seq2SeqLM", "MaskedLM"):
+        if f"AutoModelFor{task}" in (getattr(config, "auto_map", None) or ()):
+            return task
     if config.is_encoder_decoder and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
         return "Seq2SeqLM"
     is_decoder = getattr(config, "is_decoder", False) or "CausalLM" in declared
@@ -86,10 +99,13 @@ def _auto_class(config: Any) -> Any:
     return getattr(transformers, f"AutoModelFor{task_of(config)}")
 
 
-def construct(config: Any, attention: str | None) -> nn.Module:
+def construct(config: Any, options: Options) -> nn.Module:
+    attention = options.attention
     choice = {"attn_implementation": attention} if attention else {}
     try:
-        return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False, **choice)
+        return _auto_class(config).from_config(
+            config, dtype=torch.float32, trust_remote_code=options.trust_remote_code, **choice
+        )
     except (ValueError, ImportError) as error:
         if attention is None:  # the survey has built it without one, so only the attention can be at fault
             raise
@@ -106,14 +122,23 @@ def max_length(config: Any, model: nn.Module) -> int | None:
     return limit
 
 
-def make_batch(config: Any, rows: range, length: int) -> dict[str, Tensor]:
+def random_tokens(vocabulary: int, rows: range, length: int) -> Tensor:
     """Each row is seeded by its place in the global batch, so every way of splitting that batch trains on the same."""
+    return torch.stack(
+        [torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(row)) for row in rows]
+    )
+
+
+def make_batch(config: Any, rows: range, length: int) -> dict[str, Tensor]:
     vocabulary = config.get_text_config().vocab_size
-    tokens = torch.stack([torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(row)) for row in rows])
+    tokens = random_tokens(vocabulary, rows, length)
     if task_of(config) != "MaskedLM":
         return {"input_ids": tokens, "labels": tokens}
     masked = torch.arange(length) % round(1 / _MASKED_SHARE) == 0
-    return {"input_ids": tokens.masked_fill(masked, vocabulary - 1), "labels": tokens.masked_fill(~masked, _IGNORED_LABEL)}
+    return {
+        "input_ids": tokens.masked_fill(masked, vocabulary - 1),
+        "labels": tokens.masked_fill(~masked, _IGNORED_LABEL),
+    }
 
 
 def pretrained_weights(options: Options, online: bool) -> dict[str, Tensor]:
@@ -128,7 +153,7 @@ def pretrained_weights(options: Options, online: bool) -> dict[str, Tensor]:
             config=config,
             dtype="auto",
             local_files_only=not online,
-            trust_remote_code=False,
+            trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
         )
     except (OSError, ValueError, RuntimeError) as error:

@@ -8,6 +8,7 @@ steps at the very end, so that it cannot disturb a measured figure. Skipped step
 import gc
 import math
 import time
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from shardbench.errors import UserError
 from shardbench.events import Reporter
 from shardbench.spec import INSPECTED_STEPS, Job
+from shardbench.worker import saving
 from shardbench.worker.backends.base import Engine
 from shardbench.worker.readback import Readback
 from shardbench.worker.tracker import untracked
@@ -86,7 +88,9 @@ class Probe:
         reading = self._phases.setdefault(self._phase, {})
         # Phases recur, per unit in set-up and per micro-batch in a step.
         for name, value in ({"seconds": seconds} | self._world.meter.read()).items():
-            if value is not None:
+            if isinstance(value, list):
+                reading[name] = list(map(max, value, reading.get(name, value)))
+            elif value is not None:
                 reading[name] = reading.get(name, 0) + value if name in _SUMMED else max(reading.get(name, 0), value)
         self._phase = None
 
@@ -144,6 +148,34 @@ class Probe:
             self._applied += 1
             self._report_milestones()
 
+    def _measure_checkpoint(self) -> None:
+        """Save, erase the weights, load, and see whether they are back."""
+        assert self._job.work_folder
+        engine, kind, folder = self._engine, self._job.checkpoint, Path(self._job.work_folder)
+        self._timed = False
+        if self._world.meter.needs_tracker:
+            self._tracker.resume()
+
+        def weights() -> list[torch.Tensor]:
+            return [tensor for _, tensor in engine.own_weights()]
+
+        before = saving.fingerprint(weights())
+        for phase, action in (("save", engine.save), ("load", engine.load)):
+            self._world.barrier()
+            self._world.meter.read()
+            self.enter(phase)
+            action(kind, folder)
+            self._close_phase()
+            if phase == "save":
+                saving.erase(weights())
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        verified = saving.fingerprint(weights()) == before
+        self._reporter.emit(
+            "facts", facts={"checkpoint": {"phases": self._take_phases(), "bytes": size, "verified": verified}}
+        )
+        if self._ledger.is_open:
+            self._tracker.stop()
+
     def _label_holdings(self) -> None:
         for role, tensors in self._engine.holdings().items():
             self._ledger.label(role, tensors)
@@ -169,5 +201,10 @@ class Probe:
                 if self._has_values:
                     self._tracker.stop()
         if self._applied == self._measured_steps:
-            self._reporter.emit("facts", facts=self._world.meter.facts() | {"notes": sorted(self._tracker.assumptions)})
+            if self._job.checkpoint != "none":
+                self._measure_checkpoint()
+            self._reporter.emit(
+                "facts",
+                facts=self._world.meter.facts() | {"notes": [*self._engine.notes, *sorted(self._tracker.assumptions)]},
+            )
             self._reporter.emit("done")

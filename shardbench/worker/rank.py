@@ -14,7 +14,8 @@ from shardbench.errors import Unsupported, UserError
 from shardbench.events import RankFiles, Reporter
 from shardbench.record import Status
 from shardbench.spec import Job
-from shardbench.support import worker_module
+from shardbench.support import backend_module, worker_module
+from shardbench.worker import adapters
 from shardbench.worker.probe import Probe
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import enter_world
@@ -28,6 +29,10 @@ def _classify(error: BaseException) -> tuple[Status, str]:
     text = " ".join(str(error).split())
     if isinstance(error, Unsupported):
         return "unsupported", text
+    if isinstance(error, NotImplementedError) and (
+        op := re.search(r"Operator (\S+) does not have a sharding strategy", text)
+    ):
+        return "unsupported", f"FSDP2's sharded tensors do not support {op[1]}; try another optimizer_kernel."
     if isinstance(error, MemoryError) or _HOST_FULL.search(text):
         return "oom_host", "Out of host memory"
     if isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(text):
@@ -39,7 +44,11 @@ def _classify(error: BaseException) -> tuple[Status, str]:
 def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     # torch 2.13 would print this for each of DeepSpeed's and fairscale's collectives, and so slow their steps.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is (deprecated|a private function)", FutureWarning)
+    # Libraries come first, so that none is imported under the predicted mode's stand-in GPU.
+    importlib.import_module(backend_module(job))
     backend = importlib.import_module(worker_module(job))
+    if job.lora:
+        adapters.import_libraries(job)
     world = enter_world(job, rendezvous)
     reporter.emit("facts", facts={"node": world.node, "threads": torch.get_num_threads()})
     with Probe(job, world, reporter) as probe:
@@ -51,8 +60,8 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     world.barrier()
 
 
-def main(job: dict[str, Any], folder: str, rendezvous: str) -> int:
-    reporter = Reporter(RankFiles(Path(folder), int(os.environ["RANK"])))
+def main(job: dict[str, Any], folder: str, rendezvous: str, position: str | None = None) -> int:
+    reporter = Reporter(RankFiles(Path(folder), int(os.environ["RANK"])), Path(position) if position else None)
     try:
         train(Job.model_validate(job), reporter, rendezvous)
     except BaseException as error:

@@ -41,7 +41,9 @@ class Readback:
     def __init__(self, workload: Workload, ledger: Ledger, has_values: bool) -> None:
         self.phase = "build"
         self._ledger, self._has_values = ledger, has_values
-        self._dtypes: dict[str, set[torch.dtype]] = {name: set() for name in ("compute", "master", "gradient", "optimizer_state")}
+        self._dtypes: dict[str, set[torch.dtype]] = {
+            name: set() for name in ("compute", "master", "gradient", "optimizer_state")
+        }
         self._facts: dict[str, Any] = {}
         self._calls: Counter[str] = Counter()
         self._elements, self._square_sum = 0, 0.0
@@ -81,12 +83,20 @@ class Readback:
         if not (weights := self._stepped(optimizer)):
             return
         group = optimizer.param_groups[0]
-        own_kernel = "deepspeed" if type(optimizer).__module__.startswith("deepspeed") else "default"
+        own_kernel = (
+            "deepspeed"
+            if type(optimizer).__module__.startswith("deepspeed")
+            else "loop"
+            if group.get("foreach") is False
+            else "default"
+        )
         self._facts = {
             "optimizer": type(optimizer).__name__,
             "optimizer_kernel": next((name for name in ("fused", "foreach") if group.get(name)), own_kernel),
             "optimizer_device": local(weights[0]).device.type,
             "learning_rate": group["lr"],
+            "optimizer_maths_changed": isinstance(optimizer, torch.optim.Adafactor)
+            and all(weight.dim() < 2 for weight in weights),
             "weight_decay": group.get("weight_decay"),
         }
         self._dtypes["master"].update(weight.dtype for weight in weights)

@@ -57,7 +57,8 @@ def _reap(pid: int) -> int:
 
 
 class Server:
-    def __init__(self) -> None:
+    def __init__(self, scratch: str) -> None:
+        self.folders = [scratch]
         # Replies get a descriptor of their own, so that a library's print cannot corrupt them.
         self.replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
@@ -76,6 +77,9 @@ class Server:
         gc.freeze()
         gc.enable()
 
+    def remove_on_exit(self, folder: str) -> None:
+        self.folders.append(folder)
+
     def spawn(self, **request: Any) -> int:
         server_pid = os.getpid()
         if (pid := os.fork()) == 0:
@@ -92,7 +96,7 @@ class Server:
 
 def serve() -> None:
     scratch, *modules = sys.argv[1:]
-    server = Server()
+    server = Server(scratch)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         server.preload(modules, {})
@@ -105,5 +109,6 @@ def serve() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in server.children:
             _reap(pid)
-        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in server.folders:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)

@@ -4,6 +4,7 @@ Private torch APIs: the dispatch mode, storage identity and use counts, and the 
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardbench.worker.ledger import FIRST_DEVICE, HOST, Block, Ledger
+from shardbench.worker.ledger import FIRST_DEVICE, HOST, Block, Ledger, local
 
 aten = torch.ops.aten
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -102,6 +103,15 @@ class Tracker(TorchDispatchMode):
         (leaf * 2 + leaf * 3).sum().backward()  # see _would_add_in_place
         self.ledger.is_open = True
 
+    def resume(self) -> None:
+        """Between steps, the same bytes are held as when tracking stopped, but not all in the same storages."""
+        self.start()
+        with untracked():
+            tensors = [local(item) for item in gc.get_objects() if issubclass(type(item), Tensor)]
+            self.ledger.adopt(
+                tensor.untyped_storage() for tensor in tensors if tensor.untyped_storage().device.type == "cpu"
+            )
+
     def stop(self) -> None:
         torch.UntypedStorage.resize_ = self._resize_storage
         self.__exit__(None, None, None)
@@ -149,11 +159,14 @@ class Tracker(TorchDispatchMode):
                 self._enter_output(op, tensor, inputs, blocks)
         return result
 
+    def _place(self, tensor: Tensor) -> int:
+        return FIRST_DEVICE + (tensor.device.index or 0) if tensor.device.type == self._device_type else HOST
+
     def _known(self, tensor: Tensor) -> Block | None:
         storage = tensor.untyped_storage()
         block = self.ledger.blocks.get(storage._cdata)
         if block is None and self._joins_late and tensor.is_cuda:
-            return self.ledger.add(storage, FIRST_DEVICE, role="other")
+            return self.ledger.add(storage, self._place(tensor), role="other")
         return block
 
     def _enter_output(self, op: Any, tensor: Tensor, inputs: list[Tensor], blocks: list[Block | None]) -> None:
@@ -208,7 +221,7 @@ class Tracker(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def enter_storage(self, tensor: Tensor, input_blocks: list[Block | None]) -> Block:
-        return self.ledger.add(tensor.untyped_storage(), FIRST_DEVICE if tensor.device.type == self._device_type else HOST)
+        return self.ledger.add(tensor.untyped_storage(), self._place(tensor))
 
     def communicate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._device_type != "cpu" or op.namespace != "c10d":

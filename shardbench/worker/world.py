@@ -1,6 +1,7 @@
 """The device, the process group and the memory meter: all that differs between modes."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -29,14 +30,15 @@ class World:
     meter: Meter
     tracker: Tracker
     has_values: bool = True
+    gpus: Sequence[int] = ()
 
     @property
     def node(self) -> int:
         return int(os.environ.get("GROUP_RANK", 0))
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        for index in self.gpus:
+            torch.cuda.synchronize(index)
 
     def barrier(self) -> None:
         if dist.get_backend() != "fake":
@@ -80,7 +82,10 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
         lone_group.join(job.ranks)
     else:
         join_group("cuda:nccl,cpu:gloo" if _needs_host_collectives(job) else "nccl", rendezvous)
-    return World(dist.get_rank(), job.ranks, device, CudaMeter(job), Tracker("cuda"))
+    gpus = range(job.gpus_per_process) if job.backend == "device-map" else [device.index]
+    if gpus[-1] >= torch.cuda.device_count():
+        raise Unsupported(f"max_memory names {len(gpus)} GPUs, and fewer are visible; try --mode predicted.")
+    return World(dist.get_rank(), job.ranks, device, CudaMeter(job, gpus), Tracker("cuda"), gpus=gpus)
 
 
 def _predicted_world(job: Job, rendezvous: str) -> World:

@@ -1,13 +1,17 @@
 """The one training loop. Backends override its small steps, and never measure."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardbench.spec import Job
+from shardbench.worker import saving
 from shardbench.worker.ledger import local
 from shardbench.worker.loss_scaler import LossScaler
 from shardbench.worker.workload import Workload
@@ -27,6 +31,14 @@ def unit_facts(sizes: Sequence[int]) -> dict[str, Any]:
     return {"units": len(sizes), "largest_unit_share": max(sizes) / sum(sizes)}
 
 
+def device_mesh(job: Job, world: World) -> DeviceMesh:
+    if job.replicas == 1:
+        return init_device_mesh(world.device.type, (world.size,))
+    return init_device_mesh(
+        world.device.type, (job.replicas, world.size // job.replicas), mesh_dim_names=("replicate", "shard")
+    )
+
+
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -37,9 +49,19 @@ class Engine:
     # For backends whose accumulation is wrong unless only the last micro-batch is reduced.
     defers_reduction = False
 
-    def __init__(self, job: Job, world: World, workload: Workload, model: nn.Module, optimizer: Any) -> None:
+    def __init__(
+        self,
+        job: Job,
+        world: World,
+        workload: Workload,
+        model: nn.Module,
+        optimizer: Any,
+        facts: dict[str, Any] | None = None,
+    ) -> None:
+        self.facts = facts or {}
         self.job, self.world, self.workload, self.model, self.optimizer = job, world, workload, model, optimizer
         self.scaler = LossScaler(world.device) if job.precision == "fp16" else None
+        self.notes: list[str] = []
         self._norm: Tensor | None = None
 
     def train(self, pacer: Pacer) -> None:
@@ -48,8 +70,8 @@ class Engine:
 
     def step(self, enter: Callable[[str], None]) -> list[Tensor]:
         losses, batches = [], self.workload.batches
-        for batch in batches:
-            is_last = batch is batches[-1]
+        for number, batch in enumerate(batches, 1):
+            is_last = number == len(batches)
             with self.accumulating(is_last):
                 enter("forward")
                 with self._autocast():
@@ -96,15 +118,33 @@ class Engine:
 
     def holdings(self) -> dict[str, Iterable[Tensor]]:
         """Long-lived tensors by role, beyond those that the optimizer shows."""
-        return {"parameters": self.model.parameters()}
+        return {"parameters": [tensor for _, tensor in self.own_weights()]}
+
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Each parameter, with this rank's part of it."""
+        return [(weight, local(weight)) for weight in self.model.parameters()]
+
+    def save(self, kind: str, folder: Path) -> None:
+        saving.save(self.model, self.optimizer, kind, folder)
+
+    def load(self, kind: str, folder: Path) -> None:
+        saving.load(self.model, self.optimizer, kind, folder)
 
     def describe(self) -> dict[str, Any]:
         """What is in force, read from the live objects."""
-        return {
-            "engine": type(self.model).__name__,
-            "no_sync": self.defers_reduction and self.job.grad_accum > 1,
-            "autocast": isinstance(self._autocast(), torch.autocast),
-        } | self.sharding()
+        held: Counter[str] = Counter()
+        for weight, tensor in self.own_weights():
+            held[f"{'trainable' if weight.requires_grad else 'frozen'} {name_of(tensor.dtype)}"] += tensor.nbytes
+        return (
+            {
+                "weight_bytes": dict(held),
+                "engine": type(self.model).__name__,
+                "no_sync": self.defers_reduction and self.job.grad_accum > 1,
+                "autocast": isinstance(self._autocast(), torch.autocast),
+            }
+            | self.facts
+            | self.sharding()
+        )
 
     def sharding(self) -> dict[str, Any]:
         """At least `stage` and `offload`; `unit_facts` where parameters are sharded."""

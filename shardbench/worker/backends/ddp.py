@@ -12,11 +12,23 @@ from shardbench.worker.workload import Workload
 from shardbench.worker.world import World
 
 
+WRAPPER = DistributedDataParallel
+
+
+def sharding_facts(model: DistributedDataParallel) -> dict[str, Any]:
+    return {"stage": 0, "offload": "none"}
+
+
+def options(job: Job) -> dict[str, bool]:
+    # By default DDP keeps each gradient twice, and broadcasts buffers before every forward, as no other backend does.
+    return {"gradient_as_bucket_view": True, "broadcast_buffers": False} if job.tuning == "matched" else {}
+
+
 class DDPEngine(Engine):
     needs_autocast = True
 
     def sharding(self) -> dict[str, Any]:
-        return {"stage": 0, "offload": "none"}
+        return sharding_facts(self.model)
 
 
 def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -34,10 +46,7 @@ def set_reduction(model: DistributedDataParallel, job: Job, workload: Workload) 
 
 
 def replicate(job: Job, world: World, workload: Workload) -> DistributedDataParallel:
-    matched = job.tuning == "matched"
-    # By default DDP keeps each gradient twice, and broadcasts buffers before every forward, as no other backend does.
-    options = {"gradient_as_bucket_view": True, "broadcast_buffers": False} if matched else {}
-    model = DistributedDataParallel(workload.fill(workload.model), **options)
+    model = DistributedDataParallel(workload.fill(workload.model), **options(job))
     set_reduction(model, job, workload)
     return model
 

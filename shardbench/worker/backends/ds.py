@@ -5,28 +5,61 @@ import copy
 import importlib
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
-from torch import Tensor
+from deepspeed.ops.op_builder import AsyncIOBuilder
+from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
+from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs
+from torch import Tensor, nn
 
 from shardbench.errors import Unsupported
 from shardbench.spec import Job
 from shardbench.translate.deepspeed import to_config
+from shardbench.worker import saving
 from shardbench.worker.backends.base import Engine, name_of, unit_facts
 from shardbench.worker.tracker import tensors_in
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import World
 
+WRAPPER = deepspeed.DeepSpeedEngine
+
+
+def _estimate(job: Job) -> dict[str, int]:
+    """DeepSpeed's own formula, which covers model state only, and counts every parameter as trained."""
+    size, offloads = job.facts.parameters, job.offload != "none"
+    if job.stage == 3:
+        largest = job.facts.largest_layer_parameters
+        sizes = estimate_zero3_model_states_mem_needs(
+            size, largest, job.ranks, 1, offloads, job.offload in ("all", "nvme")
+        )
+        return {"deepspeed_estimate_bytes": sizes[1]}
+    return (
+        {"deepspeed_estimate_bytes": estimate_zero2_model_states_mem_needs(size, job.ranks, 1, offloads)[1]}
+        if job.stage == 2
+        else {}
+    )
+
+
+def own_weights(engine: Any) -> list[tuple[nn.Parameter, Tensor]]:
+    return [(weight, getattr(weight, "ds_tensor", weight)) for weight in engine.module.parameters()]
+
 
 def sharding_facts(engine: Any) -> dict[str, Any]:
     stage, zero = int(engine.zero_optimization_stage()), engine.optimizer
-    offloads_optimizer = getattr(zero, "offload_optimizer", False) or getattr(zero, "cpu_offload", False)
+    offloads = {
+        "nvme": ("swap_optimizer", "params_in_nvme_and_cpu"),
+        "all": ("offload_param",),
+        "optimizer": ("offload_optimizer", "cpu_offload"),
+    }
     facts = {
         "stage": stage,
-        "offload": "all" if getattr(zero, "offload_param", False) else "optimizer" if offloads_optimizer else "none",
+        "offload": next(
+            (name for name, flags in offloads.items() if any(getattr(zero, flag, False) for flag in flags)), "none"
+        ),
         "gradient_dtype": name_of(engine.get_data_types()[1]),
         "grad_clip": engine.gradient_clipping() or None,
         "scheduler": type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None,
@@ -42,7 +75,7 @@ def sharding_facts(engine: Any) -> dict[str, Any]:
 def holdings(engine: Any) -> dict[str, Iterable[Tensor]]:
     zero = engine.optimizer
     return {
-        "parameters": [getattr(weight, "ds_tensor", weight) for weight in engine.module.parameters()],
+        "parameters": [tensor for _, tensor in own_weights(engine)],
         "gradients": tensors_in(
             [list(getattr(zero, name, {}).values()) for name in ("grad_partitions_flat_buffers", "averaged_gradients")]
         ),
@@ -72,12 +105,26 @@ class DeepSpeedEngine(Engine):
         return holdings(self.model)
 
     def sharding(self) -> dict[str, Any]:
-        return sharding_facts(self.model) | {"deepspeed_config": to_config(self.job)}
+        return sharding_facts(self.model)
 
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        return own_weights(self.model)
 
-def require_precision(job: Job) -> None:
-    if job.precision == "fp16" and not get_accelerator().is_fp16_supported():
-        raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
+    def save(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            self.model.save_checkpoint(str(folder))
+        else:
+            self.model.save_16bit_model(str(folder), saving.GATHERED_FILE)
+
+    def load(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            self.model.load_checkpoint(str(folder))
+            return
+        # DeepSpeed has no call for this; transformers does the same, layer by layer.
+        whole = saving.read_gathered(folder)
+        for name, weight in self.model.module.named_parameters():
+            with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+                weight.data.copy_(whole[name])
 
 
 def _skip_loading_the_compiler() -> None:
@@ -89,33 +136,48 @@ def _skip_loading_the_compiler() -> None:
 def why_no_zero_init(job: Job) -> str | None:
     if job.stage < 3:
         return f"stage {job.stage} does not shard parameters"
+    if job.quantize != "none":
+        return "transformers skips it for a quantized model, so each rank loads all of the 4-bit weights"
     return "init is eager" if job.init == "eager" else None
 
 
-def partition(job: Job, workload: Workload, config: dict[str, Any]) -> None:
-    """Build the model, through zero.Init block by block where the stage allows."""
-    if why_no_zero_init(job):
+def build(job: Job, workload: Workload, config: dict[str, Any]) -> dict[str, Any]:
+    """Give the model its weights, through zero.Init block by block where that applies. Returns facts for the result."""
+    if job.precision == "fp16" and not get_accelerator().is_fp16_supported():
+        raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
+    if job.offload == "nvme" and not AsyncIOBuilder().is_compatible():
+        raise Unsupported("NVMe offload needs a C++ compiler and libaio's headers; on Debian, install libaio-dev.")
+    if "muon" not in str(config.get("optimizer")).lower():
+        _skip_loading_the_compiler()
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    obstacle, swapper = why_no_zero_init(job), None
+    if obstacle:
         workload.fill(workload.model, workload.compute_dtype)
-        return
-    for module in [*workload.blocks, workload.model]:
-        deepspeed.zero.Init(module=workload.fill(module, workload.compute_dtype), config_dict_or_path=copy.deepcopy(config))
+    for module in () if obstacle else [*workload.blocks, workload.model]:
+        workload.fill(module, workload.compute_dtype)
+        swapper = deepspeed.zero.Init(
+            module=module, config_dict_or_path=copy.deepcopy(config), param_swapper=swapper
+        ).param_swapper
+    engaged = all(hasattr(weight, "ds_id") for weight in workload.model.parameters())
+    return {"zero_init": engaged, "why_no_zero_init": obstacle, "deepspeed_config": copy.deepcopy(config)} | _estimate(
+        job
+    )
+
+
+def forget_the_zero_step(engine: Any) -> None:
+    """At stage 0 in 16 bits DeepSpeed steps once on zero gradients to allocate Adam's state, which shrinks later updates."""
+    if engine.zero_optimization_stage() == 0:
+        engine.basic_optimizer.state.clear()
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
-    require_precision(job)
     config = to_config(job)
-    if "optimizer" not in config:
-        _skip_loading_the_compiler()
-    deepspeed.init_distributed(auto_mpi_discovery=False)
-    partition(job, workload, config)
+    facts = build(job, workload, config)
     weights = [weight for weight in workload.model.parameters() if weight.requires_grad]
     # An optimizer that is passed in would override the one in the config.
     optimizer = None if "optimizer" in config else workload.make_optimizer(weights)
     engine, optimizer, _, _ = deepspeed.initialize(
         model=workload.model, model_parameters=weights, optimizer=optimizer, config=config
     )
-    # At stage 0 in 16 bits DeepSpeed takes a step on zero gradients to allocate Adam's state, which shrinks the
-    # updates that follow.
-    if job.stage == 0:
-        engine.basic_optimizer.state.clear()
-    return DeepSpeedEngine(job, world, workload, engine, optimizer)
+    forget_the_zero_step(engine)
+    return DeepSpeedEngine(job, world, workload, engine, optimizer, facts)

@@ -1,18 +1,20 @@
 """fairscale: FullyShardedDataParallel at stage 3, OSS with ShardedDataParallel at stage 2, OSS under DDP at stage 1."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from fairscale.nn.data_parallel import FullyShardedDataParallel, ShardedDataParallel
 from fairscale.optim import OSS
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardbench.spec import Job
-from shardbench.worker import cpu_standins
+from shardbench.worker import cpu_standins, saving
 from shardbench.worker.backends.base import Engine, unit_facts
 from shardbench.worker.backends.ddp import replicate
-from shardbench.worker.workload import Workload
+from shardbench.worker.workload import HOST, Workload
 from shardbench.worker.world import World
 
 _MATCHED = {
@@ -23,7 +25,43 @@ _MATCHED = {
 }
 
 
-class FullyShardedEngine(Engine):
+class FairscaleEngine(Engine):
+    """fairscale leaves the files to its user: one per rank, or one whole."""
+
+    def shard_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def save(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            torch.save(self.shard_state(), folder / f"rank-{self.world.rank}.pt")
+            return
+        whole = self.model.state_dict()
+        if self.world.rank == 0:
+            torch.save(whole, folder / saving.GATHERED_FILE)
+
+    def load(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            self.load_shard_state(
+                torch.load(folder / f"rank-{self.world.rank}.pt", map_location=HOST, weights_only=True)
+            )
+        else:
+            self.model.load_state_dict(saving.read_gathered(folder))
+
+
+class FullyShardedEngine(FairscaleEngine):
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        return [(weight, getattr(weight, "_fp32_shard", weight)) for weight in self.model.parameters()]
+
+    def shard_state(self) -> dict[str, Any]:
+        return {"model": self.model.local_state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        self.model.load_local_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
     def clip(self, limit: float) -> Tensor:
         return self.model.clip_grad_norm_(limit)
 
@@ -35,8 +73,27 @@ class FullyShardedEngine(Engine):
         } | unit_facts([sum(weight._orig_size.numel() for weight in unit.params) for unit in units])
 
 
-class OSSEngine(Engine):
+class OSSEngine(FairscaleEngine):
     needs_autocast = True
+
+    def shard_state(self) -> dict[str, Any]:
+        """The weights that this rank updates, and the frozen ones on rank 0."""
+        mine = {weight for group in self.optimizer.optim.param_groups for weight in group["params"]}
+        named = self.model.named_parameters()
+        weights = {
+            name: weight.detach()
+            for name, weight in named
+            if weight in mine or (not weight.requires_grad and self.world.rank == 0)
+        }
+        return {"model": weights, "optimizer": self.optimizer.optim.state_dict()}
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"], strict=False)
+        self.optimizer.optim.load_state_dict(state["optimizer"])
+        self.optimizer._broadcast_params()
+        for weight in self.model.parameters():
+            if not weight.requires_grad:
+                dist.broadcast(weight.detach(), src=0)
 
     def clip(self, limit: float) -> Tensor:
         return self.optimizer.clip_grad_norm(limit)
@@ -58,9 +115,13 @@ def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
         fp32_reduce_scatter=mixed and world.size == 1,
         move_params_to_cpu=offload,
         compute_device=world.device,
+        # Otherwise every rank would keep a whole copy on its GPU when saving.
+        state_dict_device=HOST,
+        state_dict_on_rank_0_only=True,
         **(_MATCHED if job.tuning == "matched" else {}),
     )
-    model = workload.wrap_units(wrapper, torch.device("cpu") if offload else None)
+    workload.frozen_dtype = torch.float32  # it takes no other
+    model = workload.wrap_units(wrapper, flat=True, device=HOST if offload else None)
     engine = FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
     # With offload, each reduction overwrites the gradient on the host instead of adding to it.
     engine.defers_reduction = offload

@@ -15,7 +15,9 @@ from shardbench.worker.tracker import map_tensors
 aten = torch.ops.aten
 _MAX_FLASH_HEAD_SIZE = 256
 # Newer releases have it. Without a GPU, the documentation is the only place that tells.
-_EFFICIENT_KERNEL_GROUPS_QUERIES = "efficient attention also supports" in (functional.scaled_dot_product_attention.__doc__ or "")
+_EFFICIENT_KERNEL_GROUPS_QUERIES = "efficient attention also supports" in (
+    functional.scaled_dot_product_attention.__doc__ or ""
+)
 
 
 def _attention(
@@ -31,14 +33,20 @@ def _attention(
     if torch.is_autocast_enabled("cpu"):
         query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
     if attn_mask is not None:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype) if attn_mask.dtype == torch.bool else attn_mask.to(query.dtype)
+        attn_mask = (
+            torch.zeros_like(attn_mask, dtype=query.dtype)
+            if attn_mask.dtype == torch.bool
+            else attn_mask.to(query.dtype)
+        )
     if attn_mask is None and query.dtype != torch.float32 and query.size(-1) == value.size(-1) <= _MAX_FLASH_HEAD_SIZE:
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if query.size(-3) != key.size(-3) and not _EFFICIENT_KERNEL_GROUPS_QUERIES:
         operands = (query, key, value, attn_mask, dropout_p, is_causal)
         return aten._scaled_dot_product_attention_math(*operands, scale=scale, enable_gqa=enable_gqa)[0]
     mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.size(-2))
-    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, dropout_p, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_efficient_attention(
+        query, key, value, mask, True, dropout_p, is_causal, scale=scale
+    )[0]
 
 
 def _dropout(tensor: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -47,7 +55,10 @@ def _dropout(tensor: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return functional.dropout(tensor, p, training, inplace)
 
 
-ROUTES: dict[Any, Callable[..., Any]] = {functional.scaled_dot_product_attention: _attention, functional.dropout: _dropout}
+ROUTES: dict[Any, Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: _attention,
+    functional.dropout: _dropout,
+}
 
 
 def _cuda_autocast_lists() -> dict[str, list[tuple[str, str]]]:

@@ -35,7 +35,7 @@ def _stream_class(ledger: DeviceLedger, streams: list[Any]) -> type:
 
         device, device_index, device_type = torch.device("cuda", 0), 0, 1
         wait_stream = wait_event = synchronize = _always(None)
-        query = _always(True)
+        query, is_capturing = _always(True), _always(False)
 
         def __init__(self, *_: Any, **__: Any) -> None:
             self.stream_id = self.cuda_stream = next(numbers)
@@ -73,7 +73,7 @@ def install(ledger: DeviceLedger) -> None:
         "is_initialized": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        "device_count": 1,
+        "device_count": len(ledger.allocators),
         "current_device": 0,
         "get_device_capability": (9, 0),
         "get_device_properties": properties,
@@ -84,9 +84,20 @@ def install(ledger: DeviceLedger) -> None:
         "memory_stats": {},
         "mem_get_info": (total, total),
     }
-    constants |= dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0)
     constants |= dict.fromkeys(
-        ("init", "_lazy_init", "set_device", "synchronize", "reset_peak_memory_stats", "manual_seed", "manual_seed_all", "set_rng_state")
+        ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0
+    )
+    constants |= dict.fromkeys(
+        (
+            "init",
+            "_lazy_init",
+            "set_device",
+            "synchronize",
+            "reset_peak_memory_stats",
+            "manual_seed",
+            "manual_seed_all",
+            "set_rng_state",
+        )
     )
     for name, value in constants.items():
         setattr(torch.cuda, name, _always(value))
@@ -95,10 +106,18 @@ def install(ledger: DeviceLedger) -> None:
     torch.cuda.stream = lambda stream: stream or contextlib.nullcontext()
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.Tensor.record_stream = _always(None)
     # CUDA builds of torch reach the driver through this module too.
-    torch.accelerator.is_available, torch.accelerator.current_accelerator = _always(False), _always(None)
-    torch.accelerator.current_device_index = _always(0)
+    torch.accelerator.current_accelerator, torch.accelerator.current_device_index = (
+        _always(torch.device("cuda")),
+        _always(0),
+    )
+    torch.accelerator.set_device_index, torch._C._get_accelerator = _always(None), _always(torch.device("cuda"))
+    for name in ("is_available", "device_count", "synchronize", "current_stream", "empty_cache"):
+        setattr(torch.accelerator, name, getattr(torch.cuda, name))
     # Checkpointing compares devices in hooks that run outside Placement, where the true one shows.
-    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda t: {"shape": t.shape, "dtype": t.dtype}
+    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda t: {
+        "shape": t.shape,
+        "dtype": t.dtype,
+    }
     if "deepspeed" in sys.modules:
         _stub_deepspeed(total)
 

@@ -85,7 +85,8 @@ class HollowTracker(Tracker):
         # Libraries tell storages apart by address.
         self._offsets = (offset % (256 * GIB) for offset in itertools.count(0, 4096))
         self._layouts: dict[Any, tuple[Any, bool]] = {}
-        self._phases_without_workspace = {"forward", "backward"}
+        self._workspaces: set[tuple[str, int]] = set()
+        self._latest_gpu = FIRST_DEVICE
         # Set by Placement: the device that the running call names, and that call's arguments.
         self.target: int | None = None
         self.call_arguments: Any = None
@@ -117,25 +118,33 @@ class HollowTracker(Tracker):
         # Made inside C++, like a tensor of the call that encloses it. Outside any call, that is DDP's reducer.
         if self.call_arguments is None:
             return FIRST_DEVICE
-        return max(map(self.place_of, tensors_in(self.call_arguments)), default=HOST)
+        place = max(map(self.place_of, tensors_in(self.call_arguments)), default=HOST)
+        # One call to backward can cross several GPUs.
+        return self._latest_gpu if place != HOST and self.ledger.phase == "backward" else place
 
     def enter_storage(self, tensor: Tensor, input_blocks: list[Block | None]) -> Block:
         block = self.ledger.add(tensor.untyped_storage(), self._output_place(input_blocks))
+        self._latest_gpu = block.place or self._latest_gpu
         block.hollow = 0 <= tensor.data_ptr() - self._base < 2 * TIB
         block.invented = block.hollow or any(given and given.invented for given in input_blocks)
         return block
 
-    def execute(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], blocks: list[Block | None]) -> Any:
+    def execute(
+        self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], blocks: list[Block | None]
+    ) -> Any:
         kind = _kind(op)
-        if kind == "metadata" or kwargs.get("device") == META or (inputs and inputs[0].is_meta and not kwargs.get("device")):
+        if (
+            kind == "metadata"
+            or kwargs.get("device") == META
+            or (inputs and inputs[0].is_meta and not kwargs.get("device"))
+        ):
             return op(*args, **kwargs)
         if kind == "python":
             return self._run_body(op, args, kwargs)
         if len(blocks) > 1:
             self._refuse_mixed_devices(op, inputs, blocks)
-        if op in _MATMULS and self.ledger.phase in self._phases_without_workspace:
-            self._phases_without_workspace.remove(self.ledger.phase)
-            self.ledger.resize(Block(self._output_place(blocks), "other"), CUBLAS_WORKSPACE_BYTES)
+        if op in _MATMULS:
+            self._reserve_workspace(self._output_place(blocks))
         has_hollow = any(block and block.hollow for block in blocks)
         if kind == "writes":
             return self._write(op, args, kwargs, blocks, has_hollow)
@@ -151,6 +160,12 @@ class HollowTracker(Tracker):
             return op(*args, **kwargs)
         except NotImplementedError:  # a kernel that only CUDA has
             return self._build(layouts)
+
+    def _reserve_workspace(self, place: int) -> None:
+        thread = ("autograd" if self.ledger.phase == "backward" else "main", place)
+        if place != HOST and thread not in self._workspaces:
+            self._workspaces.add(thread)
+            self.ledger.resize(Block(place, "other"), CUBLAS_WORKSPACE_BYTES)
 
     def _write(self, op: Any, args: Any, kwargs: dict[str, Any], blocks: list[Block | None], has_hollow: bool) -> Any:
         written = _written(op, args, kwargs)
@@ -176,20 +191,26 @@ class HollowTracker(Tracker):
         places = {block.place if block else HOST for block in blocks}
         if len(places) > 1 and op._schema.name not in _MAY_MIX_DEVICES:
             # CUDA accepts a single number from the host.
-            places = {self.place_of(tensor) for tensor in inputs if tensor.numel() and (tensor.dim() or self.place_of(tensor))}
+            places = {
+                self.place_of(tensor) for tensor in inputs if tensor.numel() and (tensor.dim() or self.place_of(tensor))
+            }
             if len(places) > 1:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got tensors on several")
 
     def note_read(self, tensors: list[Tensor], decides_shape: bool = False) -> None:
         """Python is about to see these values."""
-        if self.ledger.phase != "forward" or not any((block := self.ledger.find(t)) and block.invented for t in tensors):
+        if self.ledger.phase != "forward" or not any(
+            (block := self.ledger.find(t)) and block.invented for t in tensors
+        ):
             return
         if decides_shape or any(tensor.dtype != torch.bool or tensor.numel() > 1 for tensor in tensors):
             raise Unsupported(
                 "The model's shapes or control flow depend on computed values, such as expert routing, "
                 "which a prediction does not have; measure it in mode emulated or gpu."
             )
-        self.assumptions.add("Assumed: where the model branches on a computed value, it goes as for all-zero activations.")
+        self.assumptions.add(
+            "Assumed: where the model branches on a computed value, it goes as for all-zero activations."
+        )
 
     def _positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
         """A meta kernel cannot count a mask."""
@@ -203,7 +224,9 @@ class HollowTracker(Tracker):
         if (known := self._layouts.get(key)) is None:
 
             def on_meta(value: Any) -> Any:
-                return map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=META), value)
+                return map_tensors(
+                    lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=META), value
+                )
 
             options = {name: on_meta(value) for name, value in kwargs.items()}
             if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
@@ -212,7 +235,9 @@ class HollowTracker(Tracker):
                 result = op(*on_meta(args), **options)
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0].rstrip(".")
-                raise Unsupported(f"torch cannot trace {op} without data ({cause}); try mode emulated or gpu.") from error
+                raise Unsupported(
+                    f"torch cannot trace {op} without data ({cause}); try mode emulated or gpu."
+                ) from error
             is_large = any(_layout(tensor).is_large for tensor in tensors_in(result))
             known = self._layouts[key] = map_tensors(_layout, result), is_large
         return known
@@ -220,7 +245,9 @@ class HollowTracker(Tracker):
     def _build(self, layout: Any) -> Any:
         if isinstance(layout, Layout):
             if layout.is_large:
-                storage = torch._C._construct_storage_from_data_pointer(self._base + next(self._offsets), CPU, layout.size)
+                storage = torch._C._construct_storage_from_data_pointer(
+                    self._base + next(self._offsets), CPU, layout.size
+                )
             else:
                 storage = _zeros(layout.size, dtype=torch.uint8).untyped_storage()
             return _empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)

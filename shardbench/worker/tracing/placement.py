@@ -40,7 +40,9 @@ class Placement(TorchFunctionMode):
             Tensor.tolist: self._tolist,
             Tensor.backward: self._backward,
             torch.as_tensor: self._as_tensor,
-            torch.device: lambda *args, **named: _DEVICES[FIRST_DEVICE + args[0]] if args and isinstance(args[0], int) else _Device(*args, **named),
+            torch.device: lambda *args, **named: (
+                _DEVICES[FIRST_DEVICE + args[0]] if args and isinstance(args[0], int) else _Device(*args, **named)
+            ),
         }
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,8 +78,16 @@ class Placement(TorchFunctionMode):
             return tensor.device if tensor.is_meta else _DEVICES[self._tracker.place_of(tensor)]
 
     def _move(self, tensor: Tensor, place: int | None, dtype: Any = None, copy: bool = False, **options: Any) -> Tensor:
-        copy = copy or self._place_of(tensor) != place
-        return self._at(place, Tensor.to, tensor, CPU, dtype or tensor.dtype, copy=copy, **options)
+        origin = self._place_of(tensor)
+        moved = self._at(place, Tensor.to, tensor, CPU, dtype or tensor.dtype, copy=copy or origin != place, **options)
+        if origin != place and moved.grad_fn:
+            # Autograd sees a copy within the CPU, so the gradient has to be sent back here.
+            moved.grad_fn.register_hook(lambda gradients, _: self._send_back(gradients[0], origin))
+        return moved
+
+    def _send_back(self, gradient: Tensor, place: int) -> tuple[Tensor]:
+        with _unpatched():
+            return (self._move(gradient, place),)
 
     def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         device, dtype = kwargs.get("device"), kwargs.get("dtype")
@@ -87,7 +97,9 @@ class Placement(TorchFunctionMode):
             device, dtype = args[0], args[1] if len(args) > 1 else dtype
         if device is None or (place := _place(device)) is None:
             return tensor.to(*args, **kwargs)
-        return self._move(tensor, place, dtype, **{key: kwargs[key] for key in ("copy", "memory_format") if key in kwargs})
+        return self._move(
+            tensor, place, dtype, **{key: kwargs[key] for key in ("copy", "memory_format") if key in kwargs}
+        )
 
     def _as_tensor(self, data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         if isinstance(data, Tensor):
@@ -117,7 +129,9 @@ class Placement(TorchFunctionMode):
             self._tracker.note_read([tensor])
         return tensor.tolist()
 
-    def _backward(self, loss: Tensor, gradient: Tensor | None = None, retain_graph: bool | None = None, **_: Any) -> None:
+    def _backward(
+        self, loss: Tensor, gradient: Tensor | None = None, retain_graph: bool | None = None, **_: Any
+    ) -> None:
         """A mode is off inside the calls that it handles, but the backends' hooks need this one."""
         seed = torch.ones_like(loss) if gradient is None else gradient
         with self:

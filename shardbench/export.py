@@ -1,0 +1,95 @@
+"""Write a case out as files that its libraries accept, with the command that launches it."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardbench.errors import UserError, suggest
+from shardbench.files import write
+from shardbench.record import Run
+from shardbench.spec import WEIGHT_DECAY, Job, Options, validate
+from shardbench.store import slug
+from shardbench.support import why_unsupported
+from shardbench.translate import accelerate, deepspeed
+
+
+def _trainer_flags(job: Job) -> list[str]:
+    flags = [
+        f"--per_device_train_batch_size {job.batch_size}",
+        f"--gradient_accumulation_steps {job.grad_accum}",
+        f"--learning_rate {job.learning_rate}",
+        f"--weight_decay {WEIGHT_DECAY}",
+        f"--max_grad_norm {job.grad_clip or 0}",
+    ]
+    if job.grad_accum > 1 and job.backend != "ds" and (job.offload == "none" or job.backend == "fsdp2"):
+        # Otherwise each rank would keep full gradients while accumulating.
+        flags.append(
+            "--accelerator_config "
+            + shlex.quote(json.dumps({"gradient_accumulation_kwargs": {"sync_each_batch": True}}))
+        )
+    # With FSDP the accelerate file turns checkpointing on.
+    checkpointing = job.activation_checkpointing and job.backend in ("ds", "ddp")
+    precision = {"bfloat16": ["--bf16 true"], "float16": ["--fp16 true"]}.get(job.compute_dtype, [])
+    return (
+        flags
+        + (precision if job.precision != "pure-bf16" or job.backend == "ds" else [])
+        + ["--gradient_checkpointing true"] * checkpointing
+    )
+
+
+def _caveats(job: Job) -> list[str]:
+    caveats = []
+    if job.backend == "fairscale":
+        caveats.append("accelerate has no fairscale, so accelerate.yaml is the nearest FSDP1 setup.")
+    if job.precision == "pure-bf16" and job.backend != "ds":
+        caveats.append("Load the model in bfloat16: accelerate has no key for pure-bf16.")
+    if job.nodes > 1:
+        caveats.append("Add --machine_rank, --main_process_ip and --main_process_port on each machine.")
+    return caveats
+
+
+def _launch_script(job: Job) -> str:
+    options = ['--config_file "$here/accelerate.yaml"'] + ['--deepspeed_config_file "$here/ds_config.json"'] * (
+        job.backend == "ds"
+    )
+    command = " \\\n  ".join([f"exec accelerate launch {' '.join(options)}", '"${@:-train.py}"', *_trainer_flags(job)])
+    comments = ["usage: sh launch.sh SCRIPT [ARGUMENT...], for a script that reads TrainingArguments", *_caveats(job)]
+    return "\n".join(["#!/bin/sh", *(f"# {line}" for line in comments), 'here=$(dirname "$0")', command, ""])
+
+
+def scenario_of(job: Job) -> dict[str, Any]:
+    limit = {"gpu_memory": job.gpu_memory} if job.gpu_memory else {}
+    return (
+        {"backends": [job.backend], "ranks": job.ranks}
+        | limit
+        | job.model_dump(include=set(Options.model_fields), exclude_defaults=True)
+        | {"optimizer_kernel": job.optimizer_kernel}
+    )
+
+
+def write_job(job: Job, folder: Path) -> str:
+    """Returns the launch command."""
+    write(folder / "scenario.yaml", yaml.safe_dump(scenario_of(job), sort_keys=False))
+    write(folder / "accelerate.yaml", yaml.safe_dump(accelerate.to_config(job), sort_keys=False))
+    as_deepspeed = job.model_copy(update={"backend": "ds", "stage": 0 if job.backend == "ddp" else job.stage})
+    if job.backend == "ds" or not why_unsupported(as_deepspeed):
+        write(folder / "ds_config.json", json.dumps(deepspeed.to_config(as_deepspeed), indent=2) + "\n")
+    write(folder / "launch.sh", _launch_script(job))
+    return f"sh {shlex.quote(str(folder / 'launch.sh'))} train.py"
+
+
+def write_cases(run: Run, name: str | None, out: Path) -> dict[str, str]:
+    """Each case in a folder of its own, or the named one in `out` itself. Returns their launch commands."""
+    cases = [case for case in run.cases if name in (None, case.name)]
+    if not cases:
+        raise UserError(f"The result has no case '{name}'. {suggest(name, [case.name for case in run.cases])}")
+    folders = [slug(case.name) for case in cases]
+    commands = {}
+    for number, (case, folder) in enumerate(zip(cases, folders, strict=True), 1):
+        job = validate(Job, {key: value for key, value in case.settings.items() if key in Job.model_fields})
+        place = out if len(cases) == 1 else out / (folder if folders.count(folder) == 1 else f"{folder}-{number}")
+        commands[case.name] = write_job(job, place)
+    return commands

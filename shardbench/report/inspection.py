@@ -1,0 +1,29 @@
+"""What `shardbench inspect` prints."""
+
+import json
+
+from shardbench.documents import flatten
+from shardbench.plan import show
+from shardbench.report import text
+from shardbench.report.grid import Grid
+from shardbench.translate.account import Account
+
+
+def render(account: Account, form: str) -> str:
+    if form == "json":
+        keys = {key: {"fate": fate, "detail": detail} for key, (fate, detail) in account.keys.items()}
+        document = {"backend": account.backend, "settings": account.settings, "keys": keys}
+        return json.dumps(document | {"warnings": account.warnings, "errors": account.errors}, indent=2)
+    settings = flatten({key: value for key, value in account.settings.items() if key != "deepspeed"})
+    title = [
+        f"{account.path}: {account.library} config, backend {account.backend or 'unknown'}",
+        "Settings: " + (", ".join(f"{key}={show(value)}" for key, value in settings.items()) or "none"),
+    ]
+    cells = [[key, fate + (f": {detail}" if detail else "")] for key, (fate, detail) in account.keys.items()]
+    remarks = [f"Warning: {line}" for line in account.warnings] + [f"Error: {line}" for line in account.errors]
+    verdict = (
+        "It cannot be run as it is."
+        if account.errors
+        else f"Run it with: shardbench run SCENARIO --config {account.path}"
+    )
+    return text.document(form, title, Grid(["key", "what becomes of it"], cells, text_columns=2), remarks, verdict)

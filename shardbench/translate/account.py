@@ -1,0 +1,58 @@
+"""What an importer makes of a file: its settings, and the fate of every key."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shardbench.spec import Backend
+
+Fate = Literal["applied", "resolved", "inert", "removed", "misspelt", "no equivalent"]
+
+
+@dataclass
+class Account:
+    path: Path
+    library: str
+    backend: Backend | None = None
+    # What the file decides, as scenario keys.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # What its library does where the file is silent. A scenario's own keys beat these.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    # train_batch_size, with the scenario key that must give way to reach it.
+    total_batch: tuple[int, str] | None = None
+    keys: dict[str, tuple[Fate, str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    # Why it cannot be run.
+    errors: list[str] = field(default_factory=list)
+    # Whether a file that it refers to is missing, so that the account itself is partial.
+    is_incomplete: bool = False
+
+    def note(self, key: str, fate: Fate, detail: str = "") -> None:
+        self.keys[key] = (fate, detail)
+
+    def apply(self, key: str, **settings: Any) -> None:
+        self.settings |= settings
+        self.note(key, "applied", ", ".join(f"{name}={str(value).lower()}" for name, value in settings.items()))
+
+    def reject(self, key: str, fate: Fate, detail: str) -> None:
+        self.note(key, fate, detail)
+        self.errors.append(f"{key}: {detail}.")
+
+    def with_fate(self, fate: Fate) -> list[str]:
+        return [key for key, (found, _) in self.keys.items() if found == fate]
+
+
+def normalise(value: Any) -> Any:
+    """One spelling for each value: 'True' is true, '1e8' and 1e8 are 100000000, and 'AUTO' is 'auto'."""
+    if isinstance(value, dict):
+        return {key: normalise(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [normalise(item) for item in value]
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if word in ("auto", "true", "false"):
+            return {"true": True, "false": False}.get(word, word)
+        if re.fullmatch(r"\d{1,20}(\.\d*)?(e[-+]?\d{1,2})?", word):
+            value = float(word)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,94 @@
+"""LoRA through peft, and 4-bit base weights through bitsandbytes. Both are imported only when a job uses them."""
+
+import importlib.util
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardbench.errors import Unsupported, UserError
+from shardbench.spec import Lora, Options
+from shardbench.worker.models import first_line
+
+
+def add_lora(model: nn.Module, lora: Lora) -> None:
+    import peft
+
+    config = peft.LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.lora_alpha or lora.r,
+        lora_dropout=lora.lora_dropout,
+        target_modules=lora.target_modules or _linear_names(model),
+    )
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot add LoRA: {first_line(error)} The model's linear layers are {', '.join(_linear_names(model))}."
+        ) from error
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            # It would cast each input to the dtype of a master weight that is not the one in use.
+            module.cast_input_dtype_enabled = False
+
+
+def _linear_names(model: nn.Module) -> list[str]:
+    """Without the output head, which is often tied to the embedding."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D") and module is not head
+    ]
+    return sorted({name if name.rpartition(".")[2].isdigit() else name.rpartition(".")[2] for name in layers})
+
+
+def import_bitsandbytes() -> Any:
+    try:
+        import bitsandbytes
+    except ImportError:
+        raise Unsupported(
+            'quantize=nf4 needs bitsandbytes; install shardbench with its extra, as ".[qlora]".'
+        ) from None
+    return bitsandbytes
+
+
+def import_libraries(options: Options) -> None:
+    import peft.tuners.lora  # noqa: F401
+
+    # peft looks for bitsandbytes whenever it is installed.
+    if options.quantize != "none" or importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()
+
+
+def make_layers_4bit(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
+    """Swap each frozen Linear for a 4-bit one that keeps its parameters, which are quantized when they are filled."""
+    layer_class, swapped = import_bitsandbytes().nn.Linear4bit, 0
+    for parent in [module for block in blocks for module in block.modules()]:
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Linear and not layer.weight.requires_grad:
+                # Packed into the compute dtype, so that the backends can shard it without a cast that would ruin it.
+                options = {"compute_dtype": dtype, "quant_storage": dtype, "quant_type": "nf4", "device": "meta"}
+                packed = layer_class(layer.in_features, layer.out_features, layer.bias is not None, **options)
+                packed.weight, packed.bias = layer.weight, layer.bias
+                setattr(parent, name, packed)
+                swapped += 1
+    if not swapped:
+        raise Unsupported("The model's blocks have no nn.Linear to quantize.")
+
+
+def is_4bit(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit"
+
+
+def quantize(layer: nn.Module, value: Tensor, device: torch.device) -> None:
+    """Give the layer its packed weight. The scales stay on the layer, whole on every rank."""
+    library, options = (
+        import_bitsandbytes(),
+        {"compress_statistics": True, "quant_type": "nf4", "quant_storage": layer.quant_storage},
+    )
+    packed, layer.quant_state = library.functional.quantize_4bit(value, **options)
+    layer.weight = library.nn.Params4bit(
+        packed.to(device), quant_state=layer.quant_state, module=layer, bnb_quantized=True, **options
+    )

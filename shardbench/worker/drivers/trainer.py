@@ -1,0 +1,114 @@
+"""transformers' Trainer, which owns its loop: callbacks tell the probe where it is."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from shardbench.documents import flatten
+from shardbench.spec import WEIGHT_DECAY, Job
+from shardbench.translate.deepspeed import to_config
+from shardbench.worker.backends import ddp
+from shardbench.worker.backends.base import Pacer
+from shardbench.worker.drivers import common
+from shardbench.worker.workload import Workload
+from shardbench.worker.world import World
+
+# The probe stops the run long before this.
+_MAX_STEPS = 1_000_000
+
+
+class _RepeatedBatches:
+    """In place of a DataLoader, which would split this rank's batches again and draw from dropout's generator."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # Trainer expects a dict, and a custom model's batch can be anything.
+        return itertools.cycle([{"batch": batch} for batch in self._batches])
+
+
+class _Trainer(Trainer):
+    engine: "TrainerEngine"
+
+    def get_train_dataloader(self) -> Any:
+        return _RepeatedBatches(self.engine.workload.batches)
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        # Trainer would exempt biases and norms, which flat parameters cannot.
+        return [name for name, _ in model.named_parameters()]
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        self.engine.pacer.enter("forward")
+        loss = self.engine.workload.loss(model, inputs["batch"])
+        self.engine.losses.append(loss.detach().clone())
+        self.engine.pacer.enter("backward")
+        return loss
+
+
+class TrainerEngine(common.DriverEngine, TrainerCallback):
+    trainer: _Trainer
+    pacer: Pacer
+
+    def train(self, pacer: Pacer) -> None:
+        self.pacer, self.losses = pacer, list[Tensor]()
+        self.trainer.train()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.adopt(self.trainer.model_wrapped, self.pacer.enter)
+        self.pacer.begin_step()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.pacer.enter("optimizer")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        losses, self.losses = self.losses, []
+        self.pacer.end_step(losses)
+        control.should_training_stop = not self.pacer.begin_step()
+
+
+def _arguments(job: Job) -> TrainingArguments:
+    config = to_config(job) if job.backend == "ds" else None
+    # Trainer refuses a DeepSpeed config whose numbers differ from its own.
+    flat = flatten(config or {})
+    beta1, beta2 = flat.get("optimizer.params.betas", (0.9, 0.999))
+    return TrainingArguments(
+        output_dir=tempfile.gettempdir(),
+        per_device_train_batch_size=job.batch_size,
+        gradient_accumulation_steps=job.grad_accum,
+        learning_rate=job.learning_rate,
+        weight_decay=flat.get("optimizer.params.weight_decay", WEIGHT_DECAY),
+        adam_beta1=beta1,
+        adam_beta2=beta2,
+        adam_epsilon=flat.get("optimizer.params.eps", 1e-8),
+        warmup_steps=flat.get("scheduler.params.warmup_num_steps", 0),
+        lr_scheduler_type="constant",
+        max_grad_norm=job.grad_clip or 0.0,
+        max_steps=flat.get("scheduler.params.total_num_steps", _MAX_STEPS) if job.backend == "ds" else _MAX_STEPS,
+        bf16=common.mixed_precision(job) == "bf16",
+        fp16=common.mixed_precision(job) == "fp16",
+        deepspeed=config,
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": common.syncs_each_batch(job)}},
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=ddp.options(job).get("broadcast_buffers"),
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def setup(job: Job, world: World, workload: Workload) -> TrainerEngine:
+    engine = TrainerEngine(job, world, workload)
+    arguments = _arguments(job)
+    engine.build_model()
+    trainer = _Trainer(workload.model, arguments, optimizer_cls_and_kwargs=workload.optimizer_recipe())
+    # The loss is a plain mean, which Trainer must divide by the accumulation.
+    trainer.model_accepts_loss_kwargs = False
+    engine.trainer, engine.accelerator, trainer.engine = trainer, trainer.accelerator, engine
+    trainer.add_callback(engine)
+    return engine

@@ -1,0 +1,79 @@
+"""Which modules are sharded on their own."""
+
+from collections.abc import Collection
+
+from torch import nn
+
+from shardbench.errors import Unsupported, UserError
+
+
+def find_blocks(model: nn.Module, class_names: Collection[str] | None) -> list[nn.Module]:
+    """The repeated layers: those named, or those that the model names, or else the members of its largest stack."""
+    modules = list(model.modules())
+    if class_names:
+        if missing := set(class_names) - {type(module).__name__ for module in modules}:
+            raise UserError(
+                f"The model has no {min(missing)} to wrap. Name its own block class, or --set block_class=null."
+            )
+        return [module for module in modules if type(module).__name__ in class_names]
+    named = {name for module in modules for name in getattr(module, "_no_split_modules", None) or ()}
+    stacks = [module for module in modules if isinstance(module, nn.ModuleList | nn.Sequential)]
+    members = {member for stack in stacks for member in stack}
+    blocks = [module for module in modules if type(module).__name__ in named and module in members]
+    if not blocks and stacks:
+        blocks = list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+    inner = {module for block in blocks for module in block.modules() if module is not block}
+    return [block for block in blocks if block not in inner and next(block.parameters(), None) is not None]
+
+
+def find_units(
+    model: nn.Module, wrap: str | int, blocks: Collection[nn.Module], flat: bool
+) -> list[tuple[str, nn.Module]]:
+    """Inner units first; the root takes what is left.
+
+    A `flat` unit is one tensor, so frozen weights in it would get a gradient too: its trainable layers go apart.
+    """
+    users: dict[nn.Parameter, set[nn.Module]] = {}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            users.setdefault(weight, set()).add(module)
+    found: list[tuple[str, nn.Module]] = []
+
+    def can_own(module: nn.Module, weights: set[nn.Parameter]) -> bool:
+        # A unit must be called, and a tied weight must lie in one unit with all its users.
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+        return (
+            bool(weights)
+            and not is_container
+            and set().union(*map(users.__getitem__, weights)) <= set(module.modules())
+        )
+
+    def set_trainable_apart(name: str, module: nn.Module, loose: set[nn.Parameter]) -> None:
+        for inner_name, inner in module.named_modules(prefix=name):
+            weights = loose & set(inner.parameters())
+            if all(weight.requires_grad for weight in weights) and can_own(inner, weights):
+                found.append((inner_name, inner))
+                loose -= weights
+        if len({weight.requires_grad for weight in loose}) > 1:
+            raise Unsupported(
+                "A layer has both frozen and trainable weights, which one flat parameter cannot hold; try fsdp2."
+            )
+
+    def visit(name: str, module: nn.Module) -> set[nn.Parameter]:
+        loose = set(module.parameters(recurse=False))
+        for child_name, child in module.named_children():
+            loose |= visit(f"{name}.{child_name}".lstrip("."), child)
+        wanted = (
+            sum(weight.numel() for weight in loose) >= wrap
+            if isinstance(wrap, int)
+            else wrap == "block" and module in blocks
+        )
+        if name and not (wanted and can_own(module, loose)):
+            return loose
+        if flat and len({weight.requires_grad for weight in loose}) > 1:
+            set_trainable_apart(name, module, loose)
+        found.append((name, module))
+        return set()
+
+    visit("", model)
+    return found
