@@ -125,7 +125,8 @@ class Lead(ForkServer):
                 return list(statuses.values())
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"Rank {missing[0]} did not appear in {self._mailbox.folder}. Give --out a folder that all nodes share."
+                    f"Rank {missing[0]} did not appear in {self._mailbox.folder}. "
+                    "Give --out a folder that all nodes share."
                 )
             time.sleep(BEAT_SECONDS)
 

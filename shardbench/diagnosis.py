@@ -64,7 +64,13 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
     """Each backend really trains a very small model."""
     mode, ranks = ("gpu", min(gpu_count, 2)) if gpu_count else ("cpu", 2)
     with tempfile.TemporaryDirectory() as out:
-        trial = {"model": _SMALLEST_MODEL, "precision": "fp32", "warmup": 2, "steps": 1, "backends": list(_LIMITS)}
+        trial: dict[str, Any] = {
+            "model": _SMALLEST_MODEL,
+            "precision": "fp32",
+            "warmup": 2,
+            "steps": 1,
+            "backends": list(_LIMITS),
+        }
         result = api.run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
     cells, fixes = [], []
     for case in result.record.cases:

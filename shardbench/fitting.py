@@ -83,9 +83,8 @@ def _host_memory(asked: str | int | None, job: Job, has_gpus: bool) -> tuple[int
     if asked is not None:
         return parse_bytes(asked), []
     size = psutil.virtual_memory().total if has_gpus else job.node_size * ASSUMED_HOST_BYTES_PER_GPU
-    return size, [
-        f"Offload is held to {format_bytes(size)} a node, {'as on this machine' if has_gpus else 'an assumption'}; --host-memory changes that."
-    ]
+    origin = "as on this machine" if has_gpus else "an assumption"
+    return size, [f"Offload is held to {format_bytes(size)} a node, {origin}; --host-memory changes that."]
 
 
 def _remedies(explorer: Explorer, spaces: Sequence[list[Candidate]], host_memory: int) -> list[str]:

@@ -19,7 +19,7 @@ from shardbench.events import Position, RankFiles
 from shardbench.forks import ForkServer, ServerLost, loopback_variables
 from shardbench.record import Launch
 from shardbench.spec import Job, Mode
-from shardbench.support import backend_module, worker_module
+from shardbench.support import ADAPTERS_MODULE, backend_module, worker_module
 
 # Set-up can load, compile and write checkpoints in silence.
 SETUP_SILENCE_SECONDS = 900.0
@@ -40,8 +40,8 @@ def prepare(server: ForkServer, mode: Mode, jobs: Sequence[Job], model_modules: 
         if not (on_gpu and job.backend == "ds")
         for module in (backend_module, worker_module)
     ]
-    # peft can import bitsandbytes, which asks too.
-    model_modules = [module for module in model_modules if not (on_gpu and module.startswith("peft"))]
+    # So does bitsandbytes.
+    modules += [ADAPTERS_MODULE for job in jobs if job.lora and not on_gpu]
     variables = {"DS_ACCELERATOR": "cpu" if mode == "cpu" else "cuda"} | (
         {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     )

@@ -54,7 +54,7 @@ def _too_large_for_cpu(draft: Draft, facts: ModelFacts) -> str | None:
     # Unsharded Adam state, fp32 logits with their gradients, and each rank's interpreter.
     needed = ranks * (16 * facts.parameters + 16 * tokens * (facts.vocab_size or 0) + _PROCESS_BYTES)
     if needed > 0.7 * psutil.virtual_memory().available:
-        return f"{plural(ranks, 'CPU rank')} could need {format_bytes(needed)} for {format_count(facts.parameters)} parameters"
+        return f"{plural(ranks, 'CPU rank')} could need {format_bytes(needed)} of memory"
     flops = 6 * facts.parameters * tokens * scenario.grad_accum * ranks * (scenario.warmup + scenario.steps)
     if flops / (usable_cores() * _FLOPS_PER_CORE) > _MAX_CPU_LAUNCH_SECONDS:
         return f"training {format_count(facts.parameters)} parameters on these cores would take too long"

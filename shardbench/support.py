@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from shardbench.spec import Job
 
+ADAPTERS_MODULE = "shardbench.worker.adapters"
+
 
 def _deepspeed_limit(job: Job) -> str | None:
     if job.offload == "all" and job.stage != 3:

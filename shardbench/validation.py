@@ -67,7 +67,8 @@ def render(predicted: Run, measured: Run, form: str) -> str:
     grid = Grid(["case", "status", "predicted", mode, "error"], cells, text_columns=2)
     known = [abs(row["error"]) for row in rows if row["error"] is not None]
     verdict = (
-        f"Over {len(known)} of {plural(len(rows), 'case')}, the error is {fmean(known):.2%} on average and {max(known):.2%} at worst."
+        f"Over {len(known)} of {plural(len(rows), 'case')}, the error is "
+        f"{fmean(known):.2%} on average and {max(known):.2%} at worst."
         if known
         else "No case was measured."
     )

@@ -210,3 +210,20 @@ def plain_accelerate_on_cpu(**_):
 
 def skip_loading(**_):
     Engine.load = lambda engine, kind, folder: None
+
+
+def alternate_with_a_bare_loop(reporter, **_):
+    """After each timed step, the same step with no probe at all."""
+    end_step, bare = Probe.end_step, []
+
+    def end_then_step_bare(probe, losses):
+        was_timed = probe._timed
+        end_step(probe, losses)
+        if was_timed:
+            torch.distributed.barrier()
+            started = time.perf_counter()
+            probe._engine.step(str)
+            bare.append(time.perf_counter() - started)
+            reporter.emit("facts", facts={"bare_seconds": bare} if len(bare) == probe._job.steps else {})
+
+    Probe.end_step = end_then_step_bare

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,7 +44,7 @@ def test_chunks_never_overlap_and_all_memory_comes_back(requests):
         if frees_one:
             allocator.free(live.pop(size % len(live)))
         spans = sorted((chunk.address, chunk.address + chunk.size) for chunk in live)
-        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        assert all(end <= start for (_, end), (start, _) in pairwise(spans))
     for chunk in live:
         allocator.free(chunk)
     allocator.empty_cache()

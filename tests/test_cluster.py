@@ -18,8 +18,9 @@ def test_two_nodes_give_the_losses_of_one_and_a_lost_node_is_recorded(cpu, tmp_p
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     (tmp_path / "job.yaml").write_text(
-        f"model: {SMALL | {'model_type': 'llama', 'num_attention_heads': 4}}\nseq_len: 32\nprecision: fp32\nwarmup: 2\nsteps: 2\n"
-        "learning_rate: 3e-4\ncases:\n  both: {backends: [ds, fsdp2]}\n  endless: {backends: [ddp], steps: 99999}\n"
+        f"model: {SMALL | {'model_type': 'llama', 'num_attention_heads': 4}}\n"
+        "seq_len: 32\nprecision: fp32\nwarmup: 2\nsteps: 2\nlearning_rate: 3e-4\n"
+        "cases:\n  both: {backends: [ds, fsdp2]}\n  endless: {backends: [ddp], steps: 99999}\n"
     )
     torchrun = [
         sys.executable,

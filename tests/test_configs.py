@@ -183,7 +183,8 @@ def test_a_config_as_people_save_it_means_the_same(tmp_path, save):
 
 
 def test_unquoted_no_and_other_letter_case(tmp_path):
-    text = "distributed_type: fsdp\nmixed_precision: no\nfsdp_config:\n  fsdp_auto_wrap_policy: size_based_wrap\n  fsdp_min_num_params: 1e8\n"
+    text = "distributed_type: fsdp\nmixed_precision: no\nfsdp_config:\n"
+    text += "  fsdp_auto_wrap_policy: size_based_wrap\n  fsdp_min_num_params: 1e8\n"
     settings = importer.read(written(tmp_path, text)).settings
     assert (settings["precision"], settings["wrap"]) == ("fp32", 10**8)
 
@@ -203,12 +204,43 @@ def test_a_deepspeed_file_is_found_from_either_folder_or_the_paths_are_listed(tm
 
 
 KEYS = [
-    *(f"zero_optimization.{key}" for key in ("stage", "offload_param", "offload_optimizer.device", "cpu_offload", "reduce_bucket_size")),
-    *(f"fsdp_config.fsdp_{key}" for key in ("version", "sharding_strategy", "reshard_after_forward", "min_num_params", "auto_wrap_policy", "transformer_layer_cls_to_wrap", "backward_prefetch")),
+    *(
+        f"zero_optimization.{key}"
+        for key in ("stage", "offload_param", "offload_optimizer.device", "cpu_offload", "reduce_bucket_size")
+    ),
+    *(
+        f"fsdp_config.fsdp_{key}"
+        for key in (
+            "version",
+            "sharding_strategy",
+            "reshard_after_forward",
+            "min_num_params",
+            "auto_wrap_policy",
+            "transformer_layer_cls_to_wrap",
+            "backward_prefetch",
+        )
+    ),
     *(f"deepspeed_config.{key}" for key in ("zero_stage", "deepspeed_config_file", "offload_param_device")),
-    *("bf16", "fp16.enabled", "bfloat16.enabled", "optimizer", "optimizer.type", "optimizer.params.lr", "scheduler.type", "train_batch_size", "gradient_accumulation_steps"),
-    *("distributed_type", "num_processes", "num_machines", "mixed_precision", "fsdp_config", "parallelism_config.parallelism_config_dp_shard_size"),
-]  # fmt: skip
+    *(
+        "bf16",
+        "fp16.enabled",
+        "bfloat16.enabled",
+        "optimizer",
+        "optimizer.type",
+        "optimizer.params.lr",
+        "scheduler.type",
+        "train_batch_size",
+        "gradient_accumulation_steps",
+    ),
+    *(
+        "distributed_type",
+        "num_processes",
+        "num_machines",
+        "mixed_precision",
+        "fsdp_config",
+        "parallelism_config.parallelism_config_dp_shard_size",
+    ),
+]
 
 
 def test_any_config_is_accounted_for_or_refused_cleanly(tmp_path):
@@ -309,11 +341,12 @@ import deepspeed.comm.torch
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 [arguments] = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses()
-config = transformers.LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4, vocab_size=64)
+config = transformers.LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1, vocab_size=64)
 rows = [{"input_ids": torch.arange(16), "labels": torch.arange(16)}] * 32
 trainer = transformers.Trainer(transformers.AutoModelForCausalLM.from_config(config), arguments, train_dataset=rows)
 trainer.train()
-print("trained", trainer.state.global_step, trainer.model_wrapped.zero_optimization_stage(), trainer.model_wrapped.zero_reduce_bucket_size())
+engine = trainer.model_wrapped
+print("trained", trainer.state.global_step, engine.zero_optimization_stage(), engine.zero_reduce_bucket_size())
 """
 
 

@@ -12,7 +12,7 @@ from tests.editing import saved, scaled, steady
 
 
 def simulated_launches(random, slowdown=0.0):
-    """Five launches of 20 steps: 1.5% noise between launches, and 2% between steps with a lag-one correlation of 0.6."""
+    """Five launches of 20 steps: 1.5% noise between launches, and 2% between steps, correlated at 0.6."""
     noise = random.normal(0, 0.02, (5, 20))
     for step in range(1, 20):
         noise[:, step] = 0.6 * noise[:, step - 1] + 0.8 * noise[:, step]

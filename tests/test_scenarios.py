@@ -20,7 +20,7 @@ def test_one_unit_explains_fairscales_threefold_memory(predict):
 
 
 def test_max_memory_covers_weights_only(predict):
-    result = predict("max-memory", model={"num_layers": 4, "d_ff": 262144 // 2})
+    result = predict("max-memory", model={"num_layers": 4, "d_ff": 131072})
     assert statuses(result) == {"10 GiB each": "ok", "6 GiB each": "ok"}
     for case in result.record.cases[1:]:
         assert len(measures.device_peaks(case)) == 2

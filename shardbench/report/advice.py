@@ -7,7 +7,7 @@ from shardbench import measures
 from shardbench.documents import flatten
 from shardbench.plan import show
 from shardbench.record import Case
-from shardbench.units import GIB, MIB, format_bytes, format_count
+from shardbench.units import GIB, MIB, format_bytes
 
 
 class Advice(NamedTuple):
@@ -61,7 +61,7 @@ def _device_map(seen: Evidence) -> Advice | None:
         return None
     return Advice(
         "device map",
-        f"max_memory counts weights only, so {seen.case.name} passes it with gradients, optimizer state and activations",
+        f"max_memory counts weights only, so gradients and activations take {seen.case.name} past it",
         {},
     )
 
@@ -83,7 +83,7 @@ def _deepspeed_bucket(seen: Evidence) -> Advice | None:
     size = bucket * (4 if seen.case.job.precision == "fp32" else 2)
     if not fitting or bucket < 4 * fitting or size < 0.05 * seen.peak:
         return None
-    cause = f"{seen.case.name} allocates a reduce bucket of {format_count(bucket)} elements ({format_bytes(size)}) whatever the model's size"
+    cause = f"{seen.case.name} allocates all of a {format_bytes(size)} reduce bucket, far more than this model needs"
     return Advice("DeepSpeed bucket", cause, _zero(reduce_bucket_size=fitting))
 
 
@@ -92,7 +92,7 @@ def _deepspeed_retention(seen: Evidence) -> Advice | None:
     is_loose = seen.facts.get("max_reuse_distance") or seen.facts.get("max_live_parameters", 0) > 2 * two_blocks
     if not is_loose or not two_blocks or held < 0.1 * seen.peak or seen.case.ranks == 1:
         return None
-    cause = f"{seen.case.name} still holds {format_bytes(held)} of gathered weights after forward, to save gathering them again"
+    cause = f"{seen.case.name} still holds {format_bytes(held)} of gathered weights after forward, for reuse"
     return Advice(
         "DeepSpeed retention", cause, _zero(stage3_max_reuse_distance=0, stage3_max_live_parameters=two_blocks)
     )
@@ -120,8 +120,8 @@ def _logits(seen: Evidence) -> Advice | None:
     if seen.share("logits") < 0.3:
         return None
     cause = (
-        f"Logits and their gradients are {seen.size('logits')} ({seen.share('logits'):.0%}) of the peak of {seen.case.name}, "
-        "and neither sharding nor checkpointing shrinks them"
+        f"Logits and their gradients are {seen.size('logits')} ({seen.share('logits'):.0%}) of the peak of "
+        f"{seen.case.name}, and neither sharding nor checkpointing shrinks them"
     )
     return Advice("logits", cause, _smaller_micro_batch(seen) or {"seq_len": max(2, seen.case.job.seq_len // 2)})
 
@@ -129,7 +129,10 @@ def _logits(seen: Evidence) -> Advice | None:
 def _activations(seen: Evidence) -> Advice | None:
     if seen.share("activations") < 0.3:
         return None
-    cause = f"Activations are {seen.size('activations')} ({seen.share('activations'):.0%}) of the peak of {seen.case.name}, and sharding does not shrink them"
+    cause = (
+        f"Activations are {seen.size('activations')} ({seen.share('activations'):.0%}) of the peak of "
+        f"{seen.case.name}, and sharding does not shrink them"
+    )
     return Advice(
         "activations",
         cause,
@@ -162,7 +165,7 @@ def _replicated_state(seen: Evidence) -> Advice | None:
         return None
     if seen.case.backend in ("fsdp", "fsdp2") and stage == 2:
         return None  # their stage 2 shards all three between steps
-    cause = f"{seen.case.name} keeps whole weights on every rank; with gradients and optimizer state that is {seen.size(*state)}"
+    cause = f"{seen.case.name} keeps whole weights on every rank, and so {seen.size(*state)} of model state"
     return Advice("replicated state", cause, {"backends": "fsdp2"} if seen.case.backend == "ddp" else {"stage": 3})
 
 

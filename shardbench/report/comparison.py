@@ -51,7 +51,7 @@ class Comparison(Judgement):
         listed = join(names if len(names) <= 6 else [*names[:5], f"{len(names) - 5} more"])
         return {
             "regressed": f"Regressed: {listed}.",
-            "inconclusive": f"Inconclusive: no regression was shown, but the launches are too few or too noisy to clear {listed}.",
+            "inconclusive": f"Inconclusive: the launches are too few or too noisy to clear {listed}.",
             "improved": f"Improved: {listed}. Nothing regressed.",
             "unchanged": "Unchanged: nothing regressed.",
         }[self.verdict]

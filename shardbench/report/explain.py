@@ -112,7 +112,10 @@ def _difference(case: Case, leanest: Case) -> str | None:
         if abs(gap) >= 0.1 * extra
     ]
     ratio = sum(ours.values()) / sum(theirs.values())
-    return f"{case.name} needs {format_bytes(extra)} more than {leanest.name} ({ratio:.2f}x). At their peaks it holds {conclusion.join(causes)}."
+    return (
+        f"{case.name} needs {format_bytes(extra)} more than {leanest.name} ({ratio:.2f}x). "
+        f"At their peaks it holds {conclusion.join(causes)}."
+    )
 
 
 def _differences(cases: list[Case]) -> list[str]:

@@ -13,7 +13,7 @@ from shardbench.plan import show
 from shardbench.record import Case, Run
 from shardbench.report import canvas, frame, labels, plots
 from shardbench.report.explain import COMPONENTS
-from shardbench.report.palette import FAILURE, component_colour, colour
+from shardbench.report.palette import FAILURE, colour, component_colour
 from shardbench.store import slug
 from shardbench.units import byte_unit, format_bytes
 
@@ -105,11 +105,10 @@ def memory_against_throughput(run: Run) -> Figure | None:
     label, unit = plots.memory_axis(run, largest)
     for row, style in points:
         x, rate = row["peak_allocated_bytes"] / unit, row["tokens_per_second"]
-        panel.plot([x], [rate], **style | {"linestyle": "none"})
+        panel.plot([x], [rate], **style)
         if row["step_seconds_high"]:
-            panel.vlines(
-                x, *(rate * row["step_seconds"] / row[f"step_seconds_{end}"] for end in ("high", "low")), style["color"]
-            )
+            least, most = (rate * row["step_seconds"] / row[f"step_seconds_{end}"] for end in ("high", "low"))
+            panel.vlines(x, least, most, color=style["color"])
     panel.set(
         xlabel=label, xlim=(0, 1.1 * largest / unit), ylim=(0, 1.4 * max(row["tokens_per_second"] for row, _ in points))
     )
@@ -135,7 +134,7 @@ def timeline(run: Run) -> Figure | None:
             for at, sizes in enumerate(stretches)
             for index in range(len(sizes))
         ]
-        panel.plot(xs, [size / unit for _, size in points], **style | {"marker": None}, linewidth=1.3)
+        panel.plot(xs, [size / unit for _, size in points], **style, markersize=0, linewidth=1.3)
     if all(
         [phase for phase, _ in itertools.groupby(points, key=lambda point: point[0])] == list(_PHASES)
         for points, _ in traces
@@ -178,7 +177,9 @@ def losses(run: Run) -> Figure | None:
 def scaling(run: Run, key: str) -> Figure:
     """Memory, and throughput where it was measured, along one varied key."""
     shown = list(dict.fromkeys(show(case.varied.get(key)) for case in run.cases))
-    numbers = {show(value): value for case in run.cases if type(value := case.varied.get(key)) in (int, float)}
+    numbers: dict[str, Any] = {
+        show(value): value for case in run.cases if type(value := case.varied.get(key)) in (int, float)
+    }
     position = numbers if len(numbers) == len(shown) else {value: at for at, value in enumerate(shown)}
     lines: dict[str, list[tuple[float, Case, frame.Row]]] = {}
     for case in run.cases:

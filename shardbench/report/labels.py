@@ -55,13 +55,15 @@ def workload(run: Run) -> str:
 
 def _case_notes(case: Case) -> list[str]:
     facts, settings = measures.effective(case), case.settings
-    notes = case.notes + [note for launch in case.launches for part in (launch, *launch.ranks) for note in part.notes]
+    notes = case.notes + [note for launch in case.launches for note in launch.notes]
+    notes += [note for launch in case.launches for rank in launch.ranks for note in rank.notes]
     if not measures.trusted(case):
         return notes
     for number, peak in enumerate(measures.device_peaks(case)):
         limit, placed = case.job.max_memory.get(str(number)), facts.get("placed_bytes", {}).get(str(number), 0)
         notes.append(
-            f"GPU {number}: limit {format_bytes(limit)}, weights {format_bytes(placed)}, training peak {format_bytes(peak)}."
+            f"GPU {number}: limit {format_bytes(limit)}, weights {format_bytes(placed)}, "
+            f"training peak {format_bytes(peak)}."
         )
     if facts.get("optimizer_maths_changed"):
         notes.append(
@@ -72,7 +74,8 @@ def _case_notes(case: Case) -> list[str]:
     if saved := next((rank.checkpoint for rank in measures.trusted_ranks(case)), None):
         times = [format_seconds(measures.phase_seconds(case, phase)) for phase in ("save", "load")]
         notes.append(
-            f"A {settings.get('checkpoint')} checkpoint of {format_bytes(saved.bytes)}: saved in {times[0]}, loaded in {times[1]}, and verified."
+            f"A {settings.get('checkpoint')} checkpoint of {format_bytes(saved.bytes)}: "
+            f"saved in {times[0]}, loaded in {times[1]}, and verified."
         )
     if case.ranks == 1 and case.backend != "device-map":
         notes.append("Unsharded: one rank shows overhead and offload, and nothing about sharding.")

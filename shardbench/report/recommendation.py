@@ -72,15 +72,17 @@ class Recommendation:
                 else f"{name} ended {start['status']}."
             )
         if self.is_timed:
-            return f"That is {best['tokens_per_second'] / start['tokens_per_second']:.2f}x the throughput of the starting setup."
+            gain = best["tokens_per_second"] / start["tokens_per_second"]
+            return f"That is {gain:.2f}x the throughput of the starting setup."
         before, after = self.start.settings, best["settings"]
         spared = [
             what
             for key, what in (("offload", "offload"), ("activation_checkpointing", "recomputation"))
             if before[key] not in ("none", False) and after[key] in ("none", False)
         ]
-        traffic = f"moves {format_bytes(best['collective_bytes'])} a step against its {format_bytes(start['collective_bytes'])}"
-        return f"{name} fits too; the winner {f'''does without its {' and '.join(spared)}, and ''' if spared else ''}{traffic}."
+        ours, theirs = (format_bytes(row["collective_bytes"]) for row in (best, start))
+        saving = f"does without its {' and '.join(spared)}, and " if spared else ""
+        return f"{name} fits too; the winner {saving}moves {ours} a step against its {theirs}."
 
     def conclusion(self) -> str:
         limit = format_bytes(self.start.job.gpu_memory)
@@ -127,7 +129,8 @@ class Recommendation:
         )
         legend = f"peak: {labels.MEMORY[labels.mode(run)]}. largest batch: predicted, with the same settings. {order}"
         title = [
-            f"{run.scenario}: {measures.tokens_per_step(self.start)} tokens a step on {self.start.ranks} ranks, {self.start.job.precision}",
+            f"{run.scenario}: {measures.tokens_per_step(self.start)} tokens a step on "
+            f"{self.start.ranks} ranks, {self.start.job.precision}",
             labels.provenance(run),
         ]
         return text.document(

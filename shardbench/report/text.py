@@ -107,7 +107,7 @@ def _csv_cell(value: Any) -> Any:
 
 def to_csv(rows: Sequence[frame.Row]) -> str:
     buffer, columns = io.StringIO(), frame.columns(rows)
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[Sequence[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(buffer, lineterminator="\n").writerows([map(_csv_cell, line) for line in lines])
     return buffer.getvalue().removesuffix("\n")
 

@@ -30,7 +30,7 @@ TOP_LEVEL_KEYS = {
 }  # fmt: skip
 _FSDP1_SWITCHES = ("forward_prefetch", "use_orig_params")
 _FSDP_INERT = {
-    "backward_prefetch_policy": "an old spelling that accelerate ignores, so nothing is prefetched; write fsdp_backward_prefetch",
+    "backward_prefetch_policy": "an old spelling that accelerate ignores; write fsdp_backward_prefetch",
     "limit_all_gathers": "the launcher does not forward it, and it is on by default",
     "state_dict_type": "matters only when saving",
     "sync_module_states": "every rank starts from the same weights here",

@@ -128,9 +128,8 @@ def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
 
 def _canonical(account: Account, key: str, value: Any) -> Any:
     schema = deepspeed_schema.installed()
-    choices = {"optimizer.type": schema.optimizers, "scheduler.type": schema.schedulers} | dict.fromkeys(
-        _DEVICES, {"none", "cpu", "nvme"}
-    )  # noqa: RUF024
+    choices = {"optimizer.type": schema.optimizers, "scheduler.type": schema.schedulers}
+    choices |= {device: {"none", "cpu", "nvme"} for device in _DEVICES}
     if not choices.get(key):
         return value.lower() if isinstance(value, str) and key.startswith(("data_types", "communication")) else value
     word = "none" if value is False else str(value).lower()

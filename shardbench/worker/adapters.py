@@ -1,6 +1,7 @@
-"""LoRA through peft, and 4-bit base weights through bitsandbytes. Both are imported only when a job uses them."""
+"""LoRA through peft, and 4-bit base weights through bitsandbytes. Imported only for jobs that use them."""
 
-import importlib.util
+import importlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,13 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from shardbench.errors import Unsupported, UserError
-from shardbench.spec import Lora, Options
+from shardbench.spec import Lora
 from shardbench.worker.models import first_line
 
 
-def add_lora(model: nn.Module, lora: Lora) -> None:
-    import peft
+def _import_bitsandbytes() -> Any:
+    """Without the `kernels` package in sight, through which it would download and run code from the Hub."""
+    hidden = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    except ImportError:
+        return None
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": hidden} if hidden else {})
 
+
+# Before peft, which imports it whenever it is installed.
+bitsandbytes, peft = _import_bitsandbytes(), importlib.import_module("peft")
+
+
+def add_lora(model: nn.Module, lora: Lora) -> None:
     config = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.lora_alpha or lora.r,
@@ -44,27 +60,11 @@ def _linear_names(model: nn.Module) -> list[str]:
     return sorted({name if name.rpartition(".")[2].isdigit() else name.rpartition(".")[2] for name in layers})
 
 
-def import_bitsandbytes() -> Any:
-    try:
-        import bitsandbytes
-    except ImportError:
-        raise Unsupported(
-            'quantize=nf4 needs bitsandbytes; install shardbench with its extra, as ".[qlora]".'
-        ) from None
-    return bitsandbytes
-
-
-def import_libraries(options: Options) -> None:
-    import peft.tuners.lora  # noqa: F401
-
-    # peft looks for bitsandbytes whenever it is installed.
-    if options.quantize != "none" or importlib.util.find_spec("bitsandbytes"):
-        import_bitsandbytes()
-
-
 def make_layers_4bit(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
     """Swap each frozen Linear for a 4-bit one that keeps its parameters, which are quantized when they are filled."""
-    layer_class, swapped = import_bitsandbytes().nn.Linear4bit, 0
+    if bitsandbytes is None:
+        raise Unsupported('quantize=nf4 needs bitsandbytes; install shardbench with its extra, as ".[qlora]".')
+    layer_class, swapped = bitsandbytes.nn.Linear4bit, 0
     for parent in [module for block in blocks for module in block.modules()]:
         for name, layer in list(parent.named_children()):
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
@@ -78,17 +78,10 @@ def make_layers_4bit(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
         raise Unsupported("The model's blocks have no nn.Linear to quantize.")
 
 
-def is_4bit(module: nn.Module) -> bool:
-    return type(module).__name__ == "Linear4bit"
-
-
 def quantize(layer: nn.Module, value: Tensor, device: torch.device) -> None:
     """Give the layer its packed weight. The scales stay on the layer, whole on every rank."""
-    library, options = (
-        import_bitsandbytes(),
-        {"compress_statistics": True, "quant_type": "nf4", "quant_storage": layer.quant_storage},
-    )
-    packed, layer.quant_state = library.functional.quantize_4bit(value, **options)
-    layer.weight = library.nn.Params4bit(
+    options = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": layer.quant_storage}
+    packed, layer.quant_state = bitsandbytes.functional.quantize_4bit(value, **options)
+    layer.weight = bitsandbytes.nn.Params4bit(
         packed.to(device), quant_state=layer.quant_state, module=layer, bnb_quantized=True, **options
     )

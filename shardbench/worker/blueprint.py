@@ -1,5 +1,6 @@
 """A model with no weights yet: its modules, its buffers, its batches, and where each weight will come from."""
 
+import importlib
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from transformers import PreTrainedModel
 
 from shardbench.errors import Unsupported, UserError
 from shardbench.spec import Options, is_function_reference
-from shardbench.worker import adapters, custom, models, units
+from shardbench.support import ADAPTERS_MODULE
+from shardbench.worker import custom, models, units
 from shardbench.worker.deferred import Recipe, Recorder
 
 
@@ -27,6 +29,15 @@ def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     return rates
 
 
+def load_adapters() -> Any:
+    """Not at the top: it takes a second, and bitsandbytes asks the CUDA driver, which a fork server must not."""
+    return importlib.import_module(ADAPTERS_MODULE)
+
+
+def is_4bit(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit"
+
+
 def plain_name(name: str) -> str:
     """As it was before LoRA wrapped its layer."""
     return name.replace(".base_layer", "")
@@ -35,6 +46,8 @@ def plain_name(name: str) -> str:
 class Blueprint:
     def __init__(self, options: Options, online: bool = False, packed_dtype: torch.dtype | None = None) -> None:
         self._options, self._online = options, online
+        if options.lora:
+            load_adapters()  # before the recorder, which would see the tensors that it makes
         with self._construct() as recorder:
             self.model: nn.Module = self.parts.model.train()
             self.config = self.model.config if isinstance(self.model, PreTrainedModel) else None
@@ -42,9 +55,9 @@ class Blueprint:
             own_classes = [kind.__name__ for kind in (classes if isinstance(classes, tuple | list) else [classes])]
             self.blocks = units.find_blocks(self.model, options.block_class or own_classes)
             if options.lora:
-                adapters.add_lora(self.model, options.lora)
+                load_adapters().add_lora(self.model, options.lora)
         if packed_dtype:
-            adapters.make_layers_4bit(self.blocks, packed_dtype)
+            load_adapters().make_layers_4bit(self.blocks, packed_dtype)
         self.sources: dict[str, Recipe | Tensor] = {}
         # Tied weights have several places, and one name.
         self.places: dict[str, list[tuple[nn.Module, str]]] = {}
@@ -132,7 +145,8 @@ class Blueprint:
                 found[names[0]] = value
             elif isinstance(tensor, nn.Parameter) and ".lora_" not in names[0]:
                 raise UserError(
-                    f"The checkpoint has no {plain_name(names[0])} of shape {tuple(tensor.shape)}. Check that it is this model's."
+                    f"The checkpoint has no {plain_name(names[0])} of shape {tuple(tensor.shape)}. "
+                    "Check that it is this model's."
                 )
         return found
 
@@ -160,5 +174,5 @@ class Blueprint:
         return {
             "attention": self.config._attn_implementation if self.config else None,
             "dropout": max((getattr(*place) for place in _dropout_rates(self.model)), default=0.0),
-            "quantize": "nf4" if any(map(adapters.is_4bit, self.model.modules())) else "none",
+            "quantize": "nf4" if any(map(is_4bit, self.model.modules())) else "none",
         }

@@ -169,7 +169,7 @@ def pretrained_weights(options: Options, online: bool) -> dict[str, Tensor]:
 
 
 def drop_pages(tensor: Tensor) -> None:
-    """Unmap a checkpoint tensor that is not needed again, or each rank's resident memory would grow to the whole file."""
+    """Unmap a checkpoint tensor that is not needed again, or each rank would count the whole file as resident."""
     start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0 and tensor.is_contiguous() and not tensor.untyped_storage().resizable():

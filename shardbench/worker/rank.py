@@ -15,7 +15,7 @@ from shardbench.events import RankFiles, Reporter
 from shardbench.record import Status
 from shardbench.spec import Job
 from shardbench.support import backend_module, worker_module
-from shardbench.worker import adapters
+from shardbench.worker.blueprint import load_adapters
 from shardbench.worker.probe import Probe
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import enter_world
@@ -48,7 +48,7 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     importlib.import_module(backend_module(job))
     backend = importlib.import_module(worker_module(job))
     if job.lora:
-        adapters.import_libraries(job)
+        load_adapters()
     world = enter_world(job, rendezvous)
     reporter.emit("facts", facts={"node": world.node, "threads": torch.get_num_threads()})
     with Probe(job, world, reporter) as probe:

@@ -34,6 +34,7 @@ def devices() -> list[dict[str, Any]]:
 
 def _flops_per_token(blueprint: Blueprint, length: int) -> int | None:
     """Forward and backward, counted as in the PaLM paper. Unknown where a token skips part of the weights."""
+    assert blueprint.config
     config, model = blueprint.config.get_text_config(), blueprint.model
     if blueprint.config.is_encoder_decoder or any(weight.dim() > 2 for weight in model.parameters()):
         return None
@@ -106,9 +107,7 @@ def describe_models(options: list[dict[str, Any]]) -> dict[str, Any]:
     """The facts of each model, and the modules that building them imported, for the server to preload."""
     before = set(sys.modules)
     facts = [_facts(Options.model_validate(settings)).model_dump() for settings in options]
-    imported = [
-        name for name in sys.modules if name not in before and name.startswith(("transformers.models.", "peft"))
-    ]
+    imported = [name for name in sys.modules if name not in before and name.startswith("transformers.models.")]
     return {"facts": facts, "modules": imported}
 
 

@@ -142,7 +142,7 @@ class Tracker(TorchDispatchMode):
         blocks = [self._known(tensor) for tensor in inputs]
         accumulates = op in _ACCUMULATORS and _node_name().endswith("AccumulateGrad")
         for tensor, block in zip(inputs, blocks, strict=True):
-            if block and isinstance(tensor, torch.nn.Parameter):
+            if block and type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):
                 block.label("gathered")  # unless it proves to be the copy that stays
             if block and accumulates:
                 block.label("gradients")

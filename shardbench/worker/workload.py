@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shardbench.spec import WEIGHT_DECAY, Job
-from shardbench.worker import adapters, models, units
-from shardbench.worker.blueprint import Blueprint, plain_name
+from shardbench.worker import models, units
+from shardbench.worker.blueprint import Blueprint, is_4bit, load_adapters, plain_name
 from shardbench.worker.deferred import Recipe
 from shardbench.worker.tracker import untracked
 from shardbench.worker.world import World
@@ -95,8 +95,8 @@ class Workload(Blueprint):
 
     def _settle(self, name: str, value: Tensor, device: torch.device) -> None:
         layer, attribute = self.places[name][0]
-        if attribute == "weight" and adapters.is_4bit(layer):
-            adapters.quantize(layer, value.to(self._world.device), device)
+        if attribute == "weight" and is_4bit(layer):
+            load_adapters().quantize(layer, value.to(self._world.device), device)
         else:
             self.place(name, value.to(device))
 
@@ -112,7 +112,7 @@ class Workload(Blueprint):
         return module
 
     def fill_on_first_rank(self) -> None:
-        """For a library that broadcasts by itself: rank 0 gets the whole model on its host, and the others stay empty."""
+        """For a library that broadcasts by itself: rank 0 gets the whole model on its host, and the others nothing."""
         self._enter("build")
         for name in list(self.sources):
             dtype = self.stored_dtype(name)
@@ -136,7 +136,9 @@ class Workload(Blueprint):
         self._unfilled.clear()
 
     def optimizer_recipe(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-        kernel = {"foreach": False} if self._job.optimizer_kernel == "loop" else {self._job.optimizer_kernel: True}
+        kernel: dict[Any, bool] = (
+            {"foreach": False} if self._job.optimizer_kernel == "loop" else {self._job.optimizer_kernel: True}
+        )
         return _OPTIMIZERS[self._job.optimizer], {"lr": self._job.learning_rate, "weight_decay": WEIGHT_DECAY, **kernel}
 
     def make_optimizer(self, weights: Iterable[nn.Parameter]) -> torch.optim.Optimizer:

@@ -11,7 +11,6 @@ from shardbench.worker.backends.base import Engine
 from shardbench.worker.workload import Workload
 from shardbench.worker.world import World
 
-
 WRAPPER = DistributedDataParallel
 
 

@@ -165,7 +165,7 @@ def build(job: Job, workload: Workload, config: dict[str, Any]) -> dict[str, Any
 
 
 def forget_the_zero_step(engine: Any) -> None:
-    """At stage 0 in 16 bits DeepSpeed steps once on zero gradients to allocate Adam's state, which shrinks later updates."""
+    """At stage 0 in 16 bits DeepSpeed steps once on zero gradients, which would shrink Adam's later updates."""
     if engine.zero_optimization_stage() == 0:
         engine.basic_optimizer.state.clear()
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,10 @@ def _casting_kernel(op: Any, rule: str) -> Callable[..., Any]:
     return kernel
 
 
+def _ask_of_cpu(question: Callable[[str], Any], device_type: str | None = None) -> Any:
+    return question("cpu")
+
+
 @cache  # the registrations last only as long as the library object
 def install_autocast() -> Any:
     """Run CUDA autocast as CPU autocast, taught the rules that only CUDA has."""
@@ -95,7 +99,7 @@ def install_autocast() -> Any:
 
     torch.autocast.__init__ = on_cpu
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
-        setattr(torch, name, lambda device_type=None, ask=getattr(torch, name): ask("cpu"))
+        setattr(torch, name, partial(_ask_of_cpu, getattr(torch, name)))
     library, lists = torch.library.Library("aten", "IMPL"), _cuda_autocast_lists()
     for rule in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE"):
         for name, overload in lists[rule]:

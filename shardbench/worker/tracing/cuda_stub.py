@@ -130,6 +130,8 @@ class _NoKernels:
 def _stub_deepspeed(total: int) -> None:
     accelerator = sys.modules["deepspeed.accelerator"].get_accelerator()
     accelerator.available_memory = _always(total)
+    # Each engine would spend a second importing a compiler that nothing here uses.
+    vars(sys.modules["deepspeed.runtime.engine"])["is_deepcompile_supported"] = _always(False)
     # Their state is allocated in Python, so they need not be compiled.
     for builder in ("FusedAdamBuilder", "CPUAdamBuilder", "FusedLambBuilder", "FusedLionBuilder", "CPULionBuilder"):
         accelerator.get_op_builder(builder).load = _always(_NoKernels())

@@ -50,7 +50,7 @@ def _signature(value: Any) -> Any:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
-    return None if isinstance(value, torch.Generator) else (type(value), value)
+    return None if type(value) is torch.Generator else (type(value), value)
 
 
 @cache

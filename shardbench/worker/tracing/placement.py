@@ -22,6 +22,12 @@ def _place(device: Any) -> int | None:
     return None if device.type == "meta" else HOST if device.type == "cpu" else FIRST_DEVICE + (device.index or 0)
 
 
+def _parse_module_to(*args: Any, **kwargs: Any) -> Any:
+    """torch would ask the driver what kind of device a bare number means."""
+    named = (_DEVICES[FIRST_DEVICE + arg] if type(arg) is int else arg for arg in args)
+    return torch._C._nn._parse_to(*named, **kwargs)
+
+
 class Placement(TorchFunctionMode):
     def __init__(self, tracker: HollowTracker, routes: dict[Any, Callable[..., Any]]) -> None:
         super().__init__()
@@ -40,6 +46,7 @@ class Placement(TorchFunctionMode):
             Tensor.tolist: self._tolist,
             Tensor.backward: self._backward,
             torch.as_tensor: self._as_tensor,
+            torch._C._nn._parse_to: _parse_module_to,
             torch.device: lambda *args, **named: (
                 _DEVICES[FIRST_DEVICE + args[0]] if args and isinstance(args[0], int) else _Device(*args, **named)
             ),
