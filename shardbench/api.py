@@ -14,6 +14,7 @@ from shardbench.forks import ForkServer
 from shardbench.progress import Display
 from shardbench.result import Result, load
 from shardbench.spec import Job, Mode, Scenario, validate
+from shardbench.support import require_backends
 from shardbench.units import parse_bytes
 
 MAX_REPEATS = 1000
@@ -36,6 +37,7 @@ def draft_cases(
         if "backends" in settings
         else []
     )
+    require_backends(others)
     rest = {key: value for key, value in settings.items() if key != "backends"}
     return plan.expand(entry.settings, rest, vary, configs.variants(files, others, {*rest, *vary}))
 

@@ -7,7 +7,6 @@ from typing import Any
 from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError
 from shardbench.plan import Variant
-from shardbench.spec import Backend
 from shardbench.translate import importer
 from shardbench.translate.account import Account
 
@@ -34,7 +33,7 @@ def _raw_keys(account: Account, overridden: Collection[str]) -> dict[str, Any]:
     return raw
 
 
-def _equivalent(account: Account, own: Variant, backend: Backend) -> Variant:
+def _equivalent(account: Account, own: Variant, backend: str) -> Variant:
     """The file's scenario keys on another backend, which otherwise keeps its library's defaults."""
     settings = {key: value for key, value in own.settings.items() if key not in ("deepspeed", "fsdp")}
     if settings.get("optimizer_kernel") == "deepspeed":
@@ -55,7 +54,7 @@ def _equivalent(account: Account, own: Variant, backend: Backend) -> Variant:
     )
 
 
-def variants(paths: Sequence[Path], backends: Sequence[Backend], overridden: Collection[str]) -> list[Variant]:
+def variants(paths: Sequence[Path], backends: Sequence[str], overridden: Collection[str]) -> list[Variant]:
     """Each file on its own backend, and its nearest equivalent on each of `backends`."""
     found = []
     names = [path.name for path in paths]

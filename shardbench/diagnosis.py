@@ -19,13 +19,6 @@ from shardbench.support import REGISTRY
 from shardbench.units import format_bytes, format_seconds
 
 _SMALLEST_MODEL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
-_LIMITS = {
-    "ds": "offload optimizer, all or nvme",
-    "fairscale": "offload all; no pure-bf16 at stage 3",
-    "fsdp": "offload all",
-    "fsdp2": "offload all",
-    "ddp": "no offload",
-}
 
 
 def _compiler(name: str, needed_for: str) -> str:
@@ -69,14 +62,15 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
             "precision": "fp32",
             "warmup": 2,
             "steps": 1,
-            "backends": list(_LIMITS),
+            "backends": list(REGISTRY),
         }
+        trial["max_memory"] = {0 if gpu_count else "cpu": "1GiB"}
         result = api.run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
     cells, fixes = [], []
     for case in result.record.cases:
         info = REGISTRY[case.backend]
         stages = f"stages {', '.join(map(str, info.stages))}" if info.stages else "unsharded"
-        cells.append([case.backend, case.status, f"{stages}; {_LIMITS[case.backend]}"])
+        cells.append([case.backend, case.status, f"{stages}; {info.summary}"])
         if case.status != "ok":
             fixes.append(paragraph(f"{case.backend}: {case.reason} Try `pip install -U {info.package}`.", "  "))
     return [aligned(Grid(["backend", f"trial ({mode})", "can do"], cells, text_columns=3)), *fixes], not fixes

@@ -32,11 +32,11 @@ def effective(case: Case) -> dict[str, Any]:
 
 
 def training_readings(rank: Rank) -> list[Reading]:
-    return [reading for step in rank.steps for reading in step.phases.values()]
+    return [rank.training]
 
 
 def rank_peak(rank: Rank, counter: str = "peak_allocated_bytes") -> int | None:
-    return _largest(getattr(reading, counter) for reading in training_readings(rank))
+    return getattr(rank.training, counter)
 
 
 def training_peak(case: Case, counter: str = "peak_allocated_bytes") -> int | None:
@@ -87,12 +87,7 @@ def checkpoint_readings(rank: Rank) -> list[Reading]:
 
 def device_peaks(case: Case) -> list[int]:
     """Under a device map, each GPU's training peak."""
-    readings = [
-        reading.peaks_by_device
-        for rank in trusted_ranks(case)
-        for reading in training_readings(rank)
-        if reading.peaks_by_device
-    ]
+    readings = [rank.training.peaks_by_device for rank in trusted_ranks(case) if rank.training.peaks_by_device]
     return [max(peaks) for peaks in zip(*readings, strict=False)]
 
 
@@ -107,11 +102,6 @@ def host_peak(case: Case, readings_of: Callable[[Rank], Iterable[Reading]] = all
                 alike = min(peak, rank_peak(rank, "host_peak_bytes") or 0)
                 totals[index, rank.node] += peak + others * (alike if case.settings.get("init") == "rank0" else peak)
     return _largest(totals.values())
-
-
-def allocator_retries(case: Case) -> int | None:
-    counts = [[reading.allocator_retries for reading in training_readings(rank)] for rank in trusted_ranks(case)]
-    return _largest(sum(filter(None, found)) for found in counts if any(count is not None for count in found))
 
 
 def timed_steps(launch: Launch) -> list[float]:

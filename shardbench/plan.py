@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from shardbench import catalog
 from shardbench.documents import merge, nest, parse
 from shardbench.errors import UserError, suggest
-from shardbench.spec import INSPECTED_STEPS, Backend, Job, Mode, ModelFacts, Options, Scenario, validate
+from shardbench.spec import INSPECTED_STEPS, Job, Mode, ModelFacts, Options, Scenario, validate
+from shardbench.support import require_backends
 from shardbench.translate import deepspeed
 from shardbench.translate.account import normalise
 
@@ -37,7 +38,7 @@ class Draft(NamedTuple):
     """A case whose mode and model are not looked at yet."""
 
     name: str
-    backend: Backend
+    backend: str
     scenario: Scenario
     varied: dict[str, Any]
     variant: Variant
@@ -113,6 +114,7 @@ def _drafts(
     for key, value in varied.items():
         merged = override(merged, nest(key, value))
     scenario = validate(Scenario, merged)
+    require_backends(scenario.backends)
     # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
     plain_keys = {
         key for key, value in varied.items() if not isinstance(value, dict) and key not in ("model", "gpu_memory")
@@ -122,7 +124,7 @@ def _drafts(
     backends = list(dict.fromkeys(scenario.backends))
     if "backends" in variant.settings:
         # A case that names its backends is about them, so --backends selects among cases instead of changing one.
-        named = validate(Scenario, own).backends
+        named = require_backends(validate(Scenario, own).backends)
         backends = [backend for backend in named if backend in backends]
         if len(named) == 1:
             return [Draft(f"{variant.name}{suffix}", backend, scenario, varied, variant) for backend in backends]

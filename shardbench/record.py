@@ -3,6 +3,7 @@
 Unknown is None, never 0. Keys that this version does not know are kept. docs/results.md describes the format.
 """
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, with_config
@@ -40,7 +41,13 @@ class Stored(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, defer_build=True)
 
 
-class Reading(Stored):
+class Observed(Stored):
+    """What a rank reported. It never changes, so what is derived from it can be kept."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Reading(Observed):
     """One rank's meters over one phase."""
 
     seconds: float | None = None
@@ -53,7 +60,7 @@ class Reading(Stored):
     host_peak_bytes: Amount | None = None
 
 
-class Step(Stored):
+class Step(Observed):
     """One optimizer step. A timed step has the single phase 'step'; others have forward, backward and optimizer."""
 
     timed: bool
@@ -124,7 +131,7 @@ class Facts(TypedDict, total=False):
     flops_per_token: Amount | None
 
 
-class Rank(Stored):
+class Rank(Observed):
     rank: int
     node: int = 0
     threads: int | None = None
@@ -136,6 +143,22 @@ class Rank(Stored):
     fit: Fit | None = None
     checkpoint: Checkpoint | None = None
     notes: list[str] = []
+
+    @cached_property
+    def training(self) -> Reading:
+        """All its steps as one reading: the highest of each peak, and the retries together."""
+        readings = [vars(reading) for step in self.steps for reading in step.phases.values()]
+        known = {
+            name: [value for each in readings if (value := each[name]) is not None] for name in Reading.model_fields
+        }
+        combine: dict[str, Any] = {
+            "seconds": sum,
+            "allocator_retries": sum,
+            "peaks_by_device": lambda lists: list(map(max, zip(*lists, strict=False))),
+        }
+        return Reading.model_construct(
+            **{name: combine.get(name, max)(values) for name, values in known.items() if values}
+        )
 
 
 class Failure(Stored):

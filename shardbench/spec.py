@@ -9,10 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from shardbench.errors import UserError, suggest
 from shardbench.units import parse_bytes
 
-Backend = Literal["ds", "fairscale", "fsdp", "fsdp2", "ddp", "device-map"]
 Mode = Literal["gpu", "emulated", "cpu", "predicted"]
 Attention = Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
-BACKENDS: tuple[Backend, ...] = get_args(Backend)
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 # The first step creates the optimizer's state, so only the second holds everything.
@@ -153,7 +151,7 @@ class Options(Frozen):
 
 class Scenario(Options):
     description: str = ""
-    backends: Annotated[list[Annotated[Backend, Word]], Listed] = Field(
+    backends: Annotated[list[Annotated[str, Word]], Listed] = Field(
         default=["ds", "fairscale", "fsdp", "fsdp2"], min_length=1
     )
     ranks: Annotated[int, Field(ge=1, le=16384), Number] | None = None
@@ -176,7 +174,7 @@ class ModelFacts(Frozen):
 class Job(Options):
     """One case with nothing left open."""
 
-    backend: Backend
+    backend: str
     mode: Mode
     ranks: int
     facts: ModelFacts

@@ -16,10 +16,6 @@ FILE_NAME = "result.json"
 MAX_BYTES = 1 << 30
 
 
-class NewerFormat(UserError):
-    pass
-
-
 def slug(text: str) -> str:
     return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII).strip("-.")[:80] or "case"
 
@@ -63,7 +59,7 @@ def load(path: Path) -> Run:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise UserError(f"{file} is not a shardbench result. Give a run's folder or its {FILE_NAME}.")
     if isinstance(data.get("version"), int) and data["version"] > VERSION:
-        raise NewerFormat(
+        raise UserError(
             f"{file} has format version {data['version']}, and this shardbench reads up to {VERSION}. "
             "Upgrade shardbench to read it."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardbench.errors import UserError, suggest
 from shardbench.spec import Job
 
 ADAPTERS_MODULE = "shardbench.worker.adapters"
@@ -97,25 +98,34 @@ def _driver_limit(job: Job) -> str | None:
 
 
 class BackendInfo(NamedTuple):
-    title: str
-    module: str
+    summary: str
     package: str
     stages: tuple[int, ...] | None  # None: `stage` does not apply
     limit: Callable[[Job], str | None]
 
 
 REGISTRY = {
-    "ds": BackendInfo("DeepSpeed ZeRO", "ds", "deepspeed", (0, 1, 2, 3), _deepspeed_limit),
-    "fairscale": BackendInfo("fairscale FSDP and OSS", "fairscale", "fairscale", (1, 2, 3), _fairscale_limit),
-    "fsdp": BackendInfo("torch FullyShardedDataParallel", "fsdp", "torch", (0, 2, 3), _fsdp_family_limit),
-    "fsdp2": BackendInfo("torch fully_shard", "fsdp2", "torch", (2, 3), _fsdp2_limit),
-    "ddp": BackendInfo("torch DistributedDataParallel, unsharded", "ddp", "torch", None, _ddp_limit),
-    "device-map": BackendInfo("accelerate's layer dispatch", "device_map", "accelerate", None, _device_map_limit),
+    "ds": BackendInfo("offload optimizer, all or nvme", "deepspeed", (0, 1, 2, 3), _deepspeed_limit),
+    "fairscale": BackendInfo("offload all; no pure-bf16 or nf4 at stage 3", "fairscale", (1, 2, 3), _fairscale_limit),
+    "fsdp": BackendInfo("offload all; hybrid sharding", "torch", (0, 2, 3), _fsdp_family_limit),
+    "fsdp2": BackendInfo("offload all; hybrid sharding; no Adafactor", "torch", (2, 3), _fsdp2_limit),
+    "ddp": BackendInfo("no offload", "torch", None, _ddp_limit),
+    "device-map": BackendInfo("layers across GPUs, in one process", "accelerate", None, _device_map_limit),
 }
 
 
+def require_backends(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in REGISTRY:
+            by_package = [known for known, info in REGISTRY.items() if info.package == name]
+            raise UserError(
+                f"There is no backend '{name}'. {suggest(by_package[0] if len(by_package) == 1 else name, REGISTRY)}"
+            )
+    return names
+
+
 def backend_module(job: Job) -> str:
-    return f"shardbench.worker.backends.{REGISTRY[job.backend].module}"
+    return f"shardbench.worker.backends.{job.backend.replace('-', '_')}"
 
 
 def worker_module(job: Job) -> str:

@@ -1,31 +1,41 @@
 """Variations on a real result, for testing its readers."""
 
 from shardbench import store
+from shardbench.record import Run
 
 
-def scaled(run, case, *, memory=1.0, time=1.0):
+def edited(run, edit):
+    """A copy in which `edit(case, launch number, step)` has changed each step, as plain data."""
+    data = run.model_dump()
+    for case in data["cases"]:
+        for number, launch in enumerate(case["launches"]):
+            for step in (step for rank in launch["ranks"] for step in rank["steps"]):
+                edit(case, number, step)
+    return Run.model_validate(data)
+
+
+def scaled(run, name, *, memory=1.0, time=1.0):
     """A copy in which one case takes more memory or time."""
-    run = run.model_copy(deep=True)
-    for launch in next(each for each in run.cases if each.name == case).launches:
-        for step in (step for rank in launch.ranks for step in rank.steps):
-            step.seconds = step.seconds and step.seconds * time
-            for reading in step.phases.values():
-                reading.peak_allocated_bytes = reading.peak_allocated_bytes and int(
-                    reading.peak_allocated_bytes * memory
+
+    def scale(case, number, step):
+        if case["name"] == name:
+            step["seconds"] = step["seconds"] and step["seconds"] * time
+            for reading in step["phases"].values():
+                reading["peak_allocated_bytes"] = reading["peak_allocated_bytes"] and int(
+                    reading["peak_allocated_bytes"] * memory
                 )
-    return run
+
+    return edited(run, scale)
 
 
 def steady(run, mode=None):
-    """A copy whose launches all take nearly the same time."""
-    run = run.model_copy(deep=True)
-    for case in run.cases:
-        case.mode = mode or case.mode
-        case.launches = [launch.model_copy(deep=True) for launch in (case.launches * 5)[:5]]
-        for number, launch in enumerate(case.launches):
-            for step in (step for rank in launch.ranks for step in rank.steps):
-                step.seconds = 0.1 + 0.0005 * number
-    return run
+    """A copy with five launches a case, which all take nearly the same time."""
+    cases = [
+        case.model_copy(update={"launches": (case.launches * 5)[:5], "mode": mode or case.mode}) for case in run.cases
+    ]
+    return edited(
+        run.model_copy(update={"cases": cases}), lambda case, number, step: step.update(seconds=0.1 + 0.0005 * number)
+    )
 
 
 def saved(run, folder):

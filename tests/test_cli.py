@@ -42,7 +42,7 @@ def test_run_prints_only_its_answer_on_stdout(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "tiny", "--backends", "deepspeed,fsdp"], "Choose from: ds, fairscale"),
+        (["run", "tiny", "--backends", "deepspeed,fsdp"], "Did you mean 'ds'"),
         (["run", "tiny", "--set", "seq_length=8"], "Did you mean 'seq_len'"),
         (["run", "tiny", "--set", "mode=cpu"], "Unknown key 'mode'"),
         (["run", "tiny", "--set", "seq_len"], "KEY=VALUE"),
@@ -92,4 +92,4 @@ def test_doctor_trains_each_backend():
     done = cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "All-reduce of" in done.stdout
-    assert [line.split()[1] for line in done.stdout.splitlines()[-5:]] == ["ok"] * 5
+    assert [line.split()[1] for line in done.stdout.splitlines()[-6:]] == ["ok"] * 6

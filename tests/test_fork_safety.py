@@ -18,7 +18,7 @@ else:
     torch.cuda.is_available = torch.cuda.device_count = touched
 
 from shardbench import catalog, forks, launch, plan
-from shardbench.spec import BACKENDS, ModelFacts
+from shardbench.spec import ModelFacts
 
 class Server:
     def prepare(self, modules, variables):
@@ -26,10 +26,10 @@ class Server:
             importlib.import_module(module)
 
 facts = ModelFacts(name="x", parameters=1, trainable_parameters=1, block_parameters=1, hidden_size=1)
-drafts = plan.expand(catalog.find("tiny").settings, {"backends": BACKENDS}, {})
+drafts = plan.expand(catalog.find("tiny").settings, {"backends": "ds,fairscale,fsdp,fsdp2,ddp", "lora": {}}, {"driver": ["native", "trainer"]})
 jobs = [plan.resolve(draft, facts, "gpu", 2) for draft in drafts]
 launch.prepare(Server(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
-assert "fairscale" in sys.modules and "deepspeed" not in sys.modules
+assert "fairscale" in sys.modules and not {"deepspeed", "bitsandbytes"} & set(sys.modules)
 """
 
 

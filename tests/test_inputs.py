@@ -61,7 +61,7 @@ ALIAS_BOMB = "a0: &a0 {k: x}\n" + "".join(
     ("content", "message"),
     [
         (CLEAN + "seq_lenn: 8", "Unknown key 'seq_lenn'. Did you mean 'seq_len'"),
-        (CLEAN.replace("fsdp", "fdsp"), "backends cannot be 'fdsp'. Did you mean 'fsdp'"),
+        (CLEAN.replace("fsdp", "fdsp"), "no backend 'fdsp'. Did you mean 'fsdp'"),
         (CLEAN + "stage: 4", "stage cannot be 4. Choose from: 0, 1, 2, 3"),
         (CLEAN + "batch_size: yes", "it must be a number"),
         (CLEAN + "steps: 0", "greater than or equal to 1"),

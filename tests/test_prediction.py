@@ -5,8 +5,9 @@ import json
 import pytest
 
 from shardbench import measures, validation
-from shardbench.units import GIB, MIB
+from shardbench.units import GIB
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, by_case, statuses
+from tests.editing import scaled
 
 LLAMA = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 4096}
 TIED_GPT2 = {"model_type": "gpt2", "n_embd": 256, "n_layer": 2, "n_head": 4, "vocab_size": 16384}
@@ -130,13 +131,12 @@ def test_the_emulated_collectives_train_every_backend(cpu):
 
 def test_validation_reports_the_error_of_each_measured_case(predict):
     predicted = predict(model=SMALL, backends=["fsdp", "ddp"]).record
-    measured = predicted.model_copy(deep=True)
-    measured.cases[0].launches[0].ranks[0].steps[1].phases["forward"].peak_allocated_bytes = 200 * MIB
+    measured = scaled(predicted, "fsdp", memory=1.25)
     measured.cases[1].status = "interrupted"
     for case in measured.cases:
         case.mode = "emulated"
     first, second = json.loads(validation.render(predicted, measured, "json"))
-    assert first["error"] == pytest.approx(first["predicted_bytes"] / (200 * MIB) - 1)
+    assert first["error"] == pytest.approx(-0.2)
     assert (second["status"], second["error"]) == ("interrupted", None)
     assert "Over 1 of 2 cases" in validation.render(predicted, measured, "table")
 

@@ -15,7 +15,7 @@ from shardbench import UserError, store
 from shardbench.record import Device, Run
 from shardbench.report import bundle, conclusion, explain, frame, html, text
 from tests.conftest import cli
-from tests.editing import saved, scaled, steady
+from tests.editing import edited, saved, scaled, steady
 from tests.test_inputs import JSON_VALUES
 
 
@@ -25,7 +25,7 @@ def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):
     run.cases[0].name = "ds activation_checkpointing=true deepspeed.zero_optimization.reduce_bucket_size=500000000"
     for case in run.cases:
         case.job.precision = "bf16"
-        case.launches[0].ranks[0].steps[0].phases["forward"].peak_reserved_bytes = 77 << 30
+    run = edited(run, lambda case, number, step: step["phases"].update(step={"peak_reserved_bytes": 77 << 30}))
     assert "MFU" in text.table(run)
     assert max(len(line) for page in (text.table(run), explain.render(run)) for line in page.splitlines()) <= 100
 

@@ -50,7 +50,7 @@ def row(run: Run, case: Case) -> Row:
         "mfu": _utilisation(run, case, tokens_per_second),
         "first_grad_norm": measures.gradient_norm(completed[0]) if completed and losses[0] is not None else None,
         "device_used_bytes": measures.training_peak(case, "device_used_bytes"),
-        "allocator_retries": measures.allocator_retries(case),
+        "allocator_retries": measures.training_peak(case, "allocator_retries"),
         "skipped_steps": measures.skipped_steps(case),
         "setup_seconds": measures.phase_seconds(case, "build", "shard"),
         "save_seconds": measures.phase_seconds(case, "save"),

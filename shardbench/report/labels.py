@@ -87,7 +87,7 @@ def _case_notes(case: Case) -> list[str]:
         notes.append("wrap does not apply: DeepSpeed shards tensor by tensor.")
     if skipped := measures.skipped_steps(case):
         notes.append(f"{plural(skipped, 'step')} overflowed; skipped steps are not timed.")
-    if measures.allocator_retries(case):
+    if measures.training_peak(case, "allocator_retries"):
         notes.append("The allocator ran full and flushed its cache, which slows steps.")
     if case.mode != "cpu" and measures.is_unsteady(case):
         notes.append("Step times stall or drift within launches; try more warmup and steps.")

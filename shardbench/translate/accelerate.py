@@ -246,7 +246,7 @@ def _read_processes(account: Account, config: dict[str, Any]) -> None:
 def read(account: Account, config: dict[str, Any]) -> None:
     """Everything but a deepspeed_config block that is in use."""
     kind = _choice(account, "distributed_type", config.get("distributed_type", "NO"), _BACKENDS)
-    account.backend = _BACKENDS.get(kind or "")  # type: ignore[assignment]
+    account.backend = _BACKENDS.get(kind or "")
     for key, value in flatten(config).items():
         top = key.partition(".")[0]
         if top in _ADDRESSES:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shardbench.spec import Backend
 
 Fate = Literal["applied", "resolved", "inert", "removed", "misspelt", "no equivalent"]
 
@@ -14,7 +13,7 @@ Fate = Literal["applied", "resolved", "inert", "removed", "misspelt", "no equiva
 class Account:
     path: Path
     library: str
-    backend: Backend | None = None
+    backend: str | None = None
     # What the file decides, as scenario keys.
     settings: dict[str, Any] = field(default_factory=dict)
     # What its library does where the file is silent. A scenario's own keys beat these.
