@@ -13,5 +13,10 @@ def outside_allocator(ranks: int) -> int:
     return CONTEXT_BYTES + (NCCL_BYTES if ranks > 1 else 0)
 
 
+def can_stand_in(real_bytes: int, gpu_memory: int, ranks: int) -> bool:
+    """Whether a real GPU can be capped to another's size. One sold as 80 GiB reports about 1% less."""
+    return allocator_capacity(gpu_memory, ranks) <= 1.01 * real_bytes
+
+
 def allocator_capacity(gpu_memory: int, ranks: int) -> int:
     return max(0, gpu_memory - outside_allocator(ranks))

@@ -109,7 +109,13 @@ def collect(files: Sequence[RankFiles], ending: Ending) -> Launch:
     ranks = [_rank(rank_files.rank, found) for rank_files, found in zip(files, events, strict=True)]
     # Exit code 0 proves nothing, and a failure after every rank's last measurement loses nothing.
     if all(any(event["event"] == "done" for event in found) for found in events):
-        return Launch(status="ok", ranks=ranks)
+        late = [redact(event["message"]) for found in events for event in found if event["event"] == "error"]
+        untraced = late and not all(rank.anatomy for rank in ranks)
+        return Launch(
+            status="ok",
+            ranks=ranks,
+            notes=[f"The peak has no breakdown, as tracing failed: {late[0]}"] if untraced else [],
+        )
     status, index, message = _blame(files, events, ending)
     _, step, phase = files[index].read_position()
     reason, rank = redact(message), files[index].rank

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from shardbench import api, catalog, export, measures, plan, prepare, runner, search, store
+from shardbench.capacity import can_stand_in
 from shardbench.documents import merge
 from shardbench.errors import UserError
 from shardbench.forks import ForkServer
@@ -246,7 +247,7 @@ def fit(
         raise UserError("fit searches the data-parallel backends. Name some with --backends.")
     with contextlib.nullcontext(server) if server else ForkServer() as server, display.running():
         [job] = prepare.jobs(server, drafts[:1], "predicted", limit, Path(out), Display(quiet=True))
-        gpus = len(prepare.devices(server))
+        gpus = sum(can_stand_in(device["memory_bytes"], limit, job.ranks) for device in prepare.devices(server))
         host, notes = _host_memory(host_memory, job, gpus >= job.ranks)
         folder = store.new_folder(Path(out), f"fit-{entry.name}")
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -30,7 +31,11 @@ _LINKS = {
 
 
 def peak_flops(name: str) -> float | None:
-    return None if "MIG" in name else next((flops for key, flops in _PEAK_FLOPS.items() if key in name), None)
+    return (
+        None
+        if "MIG" in name
+        else next((flops for key, flops in _PEAK_FLOPS.items() if re.search(rf"\b{key}\b", name)), None)
+    )
 
 
 def _ask(question: Callable[..., T], *uuids: str) -> T | None:
@@ -50,7 +55,7 @@ def driver_version() -> str | None:
 
 def used_bytes(uuid: str) -> int | None:
     """Everything on the device: the CUDA context, NCCL's buffers and other processes too."""
-    return _ask(lambda handle: int(pynvml.nvmlDeviceGetMemoryInfo(handle).used), uuid)
+    return _ask(lambda handle: int(pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used), uuid)
 
 
 def process_count(uuid: str) -> int:

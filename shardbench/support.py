@@ -88,8 +88,8 @@ def _driver_limit(job: Job) -> str | None:
         return f"{job.driver} cannot drive {job.backend}; try driver=native."
     if job.checkpoint != "none":
         return "Checkpoints are measured with driver=native only."
-    if (job.backend, job.precision, job.optimizer_kernel) == ("fsdp", "fp16", "fused"):
-        return "accelerate's loss scaler for FSDP1 fails with a fused optimizer; try optimizer_kernel=foreach."
+    if job.backend != "ds" and (job.precision, job.optimizer_kernel) == ("fp16", "fused"):
+        return "accelerate cannot tell when a fused optimizer skips an fp16 step; try optimizer_kernel=foreach."
     if job.lora and job.backend == "fsdp":
         return "accelerate's wrap policies cannot set LoRA apart under FSDP1; try fsdp2, or driver=native."
     if job.quantize != "none" and job.init == "rank0" and job.backend == "fsdp2":

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -79,7 +80,9 @@ def start_a_long_run(folder):
     ]
     variables = environment(TMPDIR=str(folder / "tmp"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command(*arguments), cwd=folder, env=variables, text=True, **pipes)
+    # A test run in the background would pass on its own deafness to Ctrl-C.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command(*arguments), cwd=folder, env=variables, text=True, preexec_fn=listen, **pipes)
 
 
 def test_ctrl_c_keeps_what_finished_and_a_killed_parent_leaves_nothing(tmp_path):

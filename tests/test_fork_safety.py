@@ -26,7 +26,8 @@ class Server:
             importlib.import_module(module)
 
 facts = ModelFacts(name="x", parameters=1, trainable_parameters=1, block_parameters=1, hidden_size=1)
-drafts = plan.expand(catalog.find("tiny").settings, {"backends": "ds,fairscale,fsdp,fsdp2,ddp", "lora": {}}, {"driver": ["native", "trainer"]})
+settings = {"backends": "ds,fairscale,fsdp,fsdp2,ddp", "lora": {}}
+drafts = plan.expand(catalog.find("tiny").settings, settings, {"driver": ["native", "trainer"]})
 jobs = [plan.resolve(draft, facts, "gpu", 2) for draft in drafts]
 launch.prepare(Server(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
 assert "fairscale" in sys.modules and not {"deepspeed", "bitsandbytes"} & set(sys.modules)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-
 Fate = Literal["applied", "resolved", "inert", "removed", "misspelt", "no equivalent"]
 
 

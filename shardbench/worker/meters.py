@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from shardbench import gpus
-from shardbench.capacity import allocator_capacity
+from shardbench.capacity import allocator_capacity, can_stand_in
 from shardbench.errors import Unsupported
 from shardbench.spec import Job
 from shardbench.units import format_bytes
@@ -86,12 +86,12 @@ class CudaMeter(Meter):
         torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
         for device in devices if job.gpu_memory else ():
             room, total = allocator_capacity(job.gpu_memory or 0, job.ranks), torch.cuda.mem_get_info(device)[1]
-            if room > total:
+            if not can_stand_in(total, job.gpu_memory or 0, job.ranks):
                 raise Unsupported(
                     f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
                     "try --mode predicted."
                 )
-            torch.cuda.set_per_process_memory_fraction(room / total, device)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, room / total), device)
 
     def read(self) -> Values:
         stats = [torch.cuda.memory_stats(device) for device in self._devices]

@@ -33,7 +33,11 @@ def _classify(error: BaseException) -> tuple[Status, str]:
         op := re.search(r"Operator (\S+) does not have a sharding strategy", text)
     ):
         return "unsupported", f"FSDP2's sharded tensors do not support {op[1]}; try another optimizer_kernel."
-    if isinstance(error, MemoryError) or _HOST_FULL.search(text):
+    # CUDA words a failure to pin host memory as it does a full device.
+    was_pinning = not isinstance(error, torch.OutOfMemoryError) and "pin_memory" in (
+        traceback.extract_tb(error.__traceback__)[-1].line or ""
+    )
+    if isinstance(error, MemoryError) or _HOST_FULL.search(text) or (was_pinning and _DEVICE_FULL.search(text)):
         return "oom_host", "Out of host memory"
     if isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(text):
         request = re.search(r"Tried to allocate ([\d.]+ \w+)", text)

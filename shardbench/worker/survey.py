@@ -25,6 +25,8 @@ _MIN_WIDTH = 64
 
 
 def devices() -> list[dict[str, Any]]:
+    # NVML can list a GPU that this build of torch cannot use, so here the driver itself is asked.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
     return [
         {"name": device.name, "memory_bytes": device.total_memory, "uuid": gpu_uuid(index)}

@@ -42,7 +42,8 @@ class World:
 
     def barrier(self) -> None:
         if dist.get_backend() != "fake":
-            dist.barrier()
+            # Left to guess its device, NCCL can pick another rank's.
+            dist.barrier(device_ids=list(self.gpus)[:1] or None)
         self.synchronize()
 
     def generator(self, seed: int) -> torch.Generator | None:

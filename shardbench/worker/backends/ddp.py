@@ -34,7 +34,14 @@ def _reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fut
     """torch's compression hooks do the same, but refuse gloo for bf16 and fail on a lone rank's group."""
     gradients = bucket.buffer()
     narrow = gradients.to(dtype).div_(dist.get_world_size())
-    return dist.all_reduce(narrow, async_op=True).get_future().then(lambda _: gradients.copy_(narrow))
+    work = dist.all_reduce(narrow, async_op=True)
+
+    def widen(_: object) -> torch.Tensor:
+        if gradients.is_cuda:
+            work.wait()  # it only orders streams, and until then NCCL holds on to the copy
+        return gradients.copy_(narrow)
+
+    return work.get_future().then(widen)
 
 
 def set_reduction(model: DistributedDataParallel, job: Job, workload: Workload) -> None:
