@@ -109,8 +109,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(text) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for settings. Check the path.")
-    first_line = next((line for line in map(str.strip, text.splitlines()) if line[:1] not in ("", "#", "/")), "")
-    document = parse(text, str(path), as_json=re.match(r'\{\s*($|["/#])', first_line) is not None)
+    # A Python dict, with its single quotes, is YAML.
+    code = "".join(line for line in map(str.strip, text.splitlines()) if not line.startswith(("#", "/", "*")))
+    document = parse(text, str(path), as_json=re.match(r'\{\s*["/}]', code) is not None)
     if not isinstance(document, dict):
         raise UserError(f"{path} does not hold settings. Write them as 'key: value' lines.")
     return document

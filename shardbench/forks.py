@@ -89,18 +89,28 @@ class ForkServer:
 
     def _ask(self, do: str, **request: Any) -> Any:
         assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps({"do": do, **request}).encode() + b"\n")
-            self._process.stdin.flush()
-        if reply := self._process.stdout.readline():
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(json.dumps({"do": do, **request}).encode() + b"\n")
+                self._process.stdin.flush()
+            reply = self._process.stdout.readline()
+        except KeyboardInterrupt:
+            self._stop()  # its reply would be taken for the next one
+            raise
+        if reply:
             return json.loads(reply)
         raise ServerLost(f"The process that starts the ranks ended with code {self._process.wait()}.")
 
-    def prepare(self, modules: Iterable[str], variables: Mapping[str, str]) -> None:
-        """Import more. Libraries read some variables once, at import, so other variables need a new server."""
-        if self._process.poll() is not None or self._variables not in ({}, variables):
+    def _revive(self) -> None:
+        if self._process.poll() is not None:
             self._stop()
             self._start()
+
+    def prepare(self, modules: Iterable[str], variables: Mapping[str, str]) -> None:
+        """Import more. Libraries read some variables once, at import, so other variables need a new server."""
+        if self._variables not in ({}, variables):
+            self._stop()
+        self._revive()
         self._variables = dict(variables)
         self._ask("preload", modules=list(modules), variables=self._variables)
 
@@ -135,6 +145,7 @@ class ForkServer:
 
     def call(self, task: str, ranks: int = 1, timeout: float = math.inf, **arguments: Any) -> Any:
         """Run a task of worker/survey.py in children, and return the first one's answer."""
+        self._revive()
         folder, deadline = Path(tempfile.mkdtemp(dir=self.scratch)), time.monotonic() + timeout
         log, arguments = folder / "log", {"task": task, "folder": str(folder), **arguments}
         try:
@@ -162,6 +173,7 @@ class ForkServer:
             self._process.communicate(timeout=30)
         except (subprocess.TimeoutExpired, ValueError):
             self._process.kill()
+            self._process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:

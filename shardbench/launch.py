@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from shardbench import collect, disk
-from shardbench.environment import usable_cores
+from shardbench.environment import redact, usable_cores
 from shardbench.errors import UserError
 from shardbench.events import Position, RankFiles
 from shardbench.forks import ForkServer, ServerLost, loopback_variables
@@ -141,9 +141,17 @@ class Running:
         for folder in self._temporary:
             shutil.rmtree(folder, ignore_errors=True)
         for files in self._files:
+            _redact_log(files.log)
             files.events.unlink(missing_ok=True)
             files.position.unlink(missing_ok=True)
         return launch
+
+
+def _redact_log(log: Path) -> None:
+    """People share a run's whole folder."""
+    text = log.read_text(errors="replace") if log.exists() else ""
+    if (cleaned := redact(text)) != text:
+        log.write_text(cleaned)
 
 
 def _is_stopped(pid: int) -> bool:

@@ -70,6 +70,8 @@ def choose(drafts: Sequence[Draft], facts: Sequence[ModelFacts], gpus: int, has_
         return "gpu" if ranks <= gpus else "emulated", f"{plural(gpus, 'GPU')} visible for {plural(ranks, 'rank')}"
     if has_limit or any(draft.scenario.gpu_memory for draft in drafts):
         return "predicted", "no GPU is visible, and the run asks what fits on one"
+    if any(draft.backend == "ds" and draft.scenario.precision == "fp16" for draft in drafts):
+        return "predicted", "no GPU is visible, and DeepSpeed refuses fp16 on most CPUs"
     for draft, model in zip(drafts, facts, strict=True):
         if obstacle := _too_large_for_cpu(draft, model):
             return "predicted", f"no GPU is visible, and {obstacle}"

@@ -175,6 +175,7 @@ def test_inspect_names_each_trap(tmp_path, config, key, fate, message):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace('"cpu"', '"CPU"').replace('"auto"', '"Auto"').replace("false", '"False"'),
         lambda text: "// a comment\n" + text.replace("100000000", "1e8").replace("\n }", ",\n }"),
+        lambda text: repr(json.loads(text)).replace("{", "{\n"),
         lambda text: yaml.safe_dump(json.loads(text)).replace("100000000", "1e8").replace("false", "no"),
     ],
 )
@@ -311,6 +312,25 @@ def test_a_file_and_its_equivalents_run_and_agree(cpu, tmp_path):
     assert_losses_agree(result)
     assert "No equivalent of reduce_bucket_size" in " ".join(repr(result).split())
     assert measures.effective(result.record.cases[0])["max_live_parameters"] == 10**8
+
+
+def test_a_files_own_optimizer_and_schedule_are_used(cpu, tmp_path):
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+    scheduler = {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+    }
+    file = written(
+        tmp_path,
+        {
+            "zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"},
+            "optimizer": optimizer,
+            "scheduler": scheduler,
+        },
+    )
+    result = cpu(model=SMALL, config=file, precision="fp32", vary={"driver": ["native", "accelerate", "trainer"]})
+    assert_losses_agree(result)
+    assert {measures.effective(case)["scheduler"] for case in result.record.cases} == {"WarmupDecayLR"}
 
 
 def test_a_wrap_class_that_the_model_lacks_is_refused(cpu, tmp_path):

@@ -56,7 +56,7 @@ def test_a_lost_fork_server_is_replaced_and_secrets_are_not_stored(tmp_path, mon
         )
     assert statuses(result) == {"fsdp": "killed", "ddp": "ok"}
     assert "planted, with [redacted]" in leaky.rows()[0]["reason"]
-    assert "s3cr3t" not in (leaky.path / "result.json").read_text()
+    assert not [file for file in leaky.path.rglob("*.*") if b"s3cr3t" in file.read_bytes()]
 
 
 def test_sigkill_is_out_of_memory_only_if_the_kernel_says_so(tmp_path):

@@ -99,7 +99,8 @@ AUTO_KEYS: dict[str, Callable[[Job], Any]] = _SCALED_SIZES | {
     "optimizer.params.weight_decay": lambda job: WEIGHT_DECAY,
     "scheduler.params.warmup_min_lr": lambda job: 0,
     "scheduler.params.warmup_max_lr": lambda job: job.learning_rate,
-    "scheduler.params.warmup_num_steps": lambda job: 0,
+    # Trainer's default is 0, which DeepSpeed refuses.
+    "scheduler.params.warmup_num_steps": lambda job: 1,
     # Room for skipped and traced steps.
     "scheduler.params.total_num_steps": lambda job: job.warmup + job.steps + 1000,
 }

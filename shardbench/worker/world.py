@@ -95,6 +95,8 @@ def _predicted_world(job: Job, rendezvous: str) -> World:
     lone_group.join(job.ranks)
     ledger = DeviceLedger(job)
     tracker = HollowTracker(ledger, _needs_host_collectives(job))
+    if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        tracker.assumptions.add("Assumed: the allocator's default settings, not those in PYTORCH_ALLOC_CONF.")
     cuda_stub.install(ledger)
     cuda_kernels.install_autocast()
     # It stays on for the rest of the process.

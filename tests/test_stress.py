@@ -1,0 +1,121 @@
+"""An unlucky user, many times over: `python -m pytest -m stress`."""
+
+import contextlib
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.conftest import ALL, SMALL, command, environment
+
+pytestmark = pytest.mark.stress
+
+
+def starve(process):
+    """No more memory than it has now."""
+    process.rlimit(resource.RLIMIT_DATA, (1, 1))
+
+
+# What is done to a rank, and the statuses that are then true. Starved code can fail in many ways.
+ASSAULTS = {
+    "kill": (lambda process: process.kill(), {"killed"}),
+    "terminate": (lambda process: process.terminate(), {"killed"}),
+    "stop": (lambda process: process.send_signal(signal.SIGSTOP), {"timeout"}),
+    "starve": (starve, {"oom_host", "crashed", "timeout"}),
+}
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_rank_that_is_hit_at_a_random_moment(cpu, seed):
+    dice, shared_before = random.Random(seed), set(Path("/dev/shm").iterdir())
+    how, backend, delay, victim = (
+        dice.choice([*ASSAULTS, "kill"]),
+        dice.choice(ALL),
+        dice.uniform(0, 0.6),
+        dice.randrange(2),
+    )
+    assault, true_statuses = ASSAULTS[how]
+    server = psutil.Process(cpu.server._process.pid)
+
+    def strike():
+        while len(ranks := sorted(server.children(), key=lambda child: child.pid)) < 2:
+            time.sleep(0.005)
+        time.sleep(delay)
+        assault(ranks[victim])
+        if how == "starve":  # its free lists may carry it for ever
+            with contextlib.suppress(psutil.Error):
+                psutil.wait_procs([ranks[victim]], timeout=3)[1] and ranks[victim].suspend()
+
+    striker = threading.Thread(target=strike)
+    striker.start()
+    result = cpu(model=SMALL, backends=[backend], steps=99999, timeout=2)
+    striker.join()
+    [case] = result.record.cases
+    assert case.status in true_statuses, case.reason
+    assert case.launches[0].failure.rank == victim, case.reason
+    assert server.children() == []
+    assert set(Path("/dev/shm").iterdir()) <= shared_before
+
+
+CHOICES = {
+    "model": [SMALL, {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 257}],
+    "ranks": [1, 2, 2, 3],
+    "batch_size": [1, 2],
+    "grad_accum": [1, 2],
+    "precision": ["fp32", "bf16", "fp16", "pure-bf16"],
+    "activation_checkpointing": [False, True],
+    "stage": [0, 1, 2, 3, 3, 3],
+    "offload": ["none", "none", "optimizer", "all"],
+    "wrap": ["block", "root", 10000],
+    "init": ["deferred", "eager", "rank0"],
+    "dropout": [0, 0.1],
+    "grad_clip": [None, 0.1],
+    "optimizer": ["adamw", "adamw", "sgd", "adafactor"],
+    "lora": [None, None, {"r": 4}],
+    "driver": ["native", "native", "accelerate", "trainer"],
+    "checkpoint": ["none", "none", "none", "sharded", "gathered"],
+}
+
+
+@pytest.mark.parametrize("mode", ["cpu", "predict"])
+@pytest.mark.parametrize("seed", range(30))
+def test_any_combination_of_keys_is_ok_or_unsupported(request, mode, seed):
+    dice = random.Random(seed)
+    settings = {key: dice.choice(values) for key, values in CHOICES.items()}
+    if mode == "predict" or settings["driver"] != "native":
+        settings["checkpoint"] = "none"
+    result = request.getfixturevalue(mode)(
+        backends=ALL, learning_rate=1e-2 if settings["optimizer"] != "adamw" else 1e-3, **settings
+    )
+    assert [
+        (row["case"], row["reason"]) for row in result.rows() if row["status"] not in ("ok", "unsupported")
+    ] == [], settings
+
+
+def test_four_at_once_in_an_odd_folder_with_no_compiler_no_network_and_a_token(tmp_path):
+    folder = tmp_path / "mes résultats"
+    folder.mkdir()
+    token = "hf_" + "x" * 34
+    variables = environment(PATH=str(folder), HF_HUB_OFFLINE="1", HF_TOKEN=token)
+    arguments = ["run", "tiny", "--mode=cpu", "--backends=ds,fsdp2", "--repeats=1", "--format=json"]
+    runs = [subprocess.Popen(command(*arguments), cwd=folder, env=variables, stdout=subprocess.PIPE) for _ in range(4)]
+    for process in runs:
+        assert [row["status"] for row in json.loads(process.communicate()[0])] == ["ok", "ok"]
+    assert len(list(folder.glob("results/*"))) == 4
+    assert not [file for file in folder.rglob("*.*") if token.encode() in file.read_bytes()]
+
+
+def test_a_closed_pipe_for_stdout():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(command("list"), stdout=writer, stderr=subprocess.PIPE, env=environment())
+    os.close(writer)
+    assert done.stderr == b""
