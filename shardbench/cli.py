@@ -321,6 +321,7 @@ def doctor() -> None:
 def main() -> None:
     # A scheduler's or a CI runner's request to stop keeps what finished, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="shardbench")
     except UserError as error:

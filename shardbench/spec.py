@@ -150,7 +150,7 @@ class Options(Frozen):
 
 
 class Scenario(Options):
-    description: str = ""
+    description: Annotated[str, BeforeValidator(lambda text: "" if text is None else str(text))] = ""
     backends: Annotated[list[Annotated[str, Word]], Listed] = Field(
         default=["ds", "fairscale", "fsdp", "fsdp2"], min_length=1
     )

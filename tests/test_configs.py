@@ -339,6 +339,7 @@ def test_a_wrap_class_that_the_model_lacks_is_refused(cpu, tmp_path):
         cpu(config=written(tmp_path, config))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (Path("/usr/include/libaio.h").exists() and shutil.which("c++")), reason="needs libaio-dev and c++"
 )

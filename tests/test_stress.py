@@ -1,4 +1,4 @@
-"""An unlucky user, many times over: `python -m pytest -m stress`."""
+"""An unlucky user, many times over: `python -m pytest -m slow`."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ import pytest
 
 from tests.conftest import ALL, SMALL, command, environment
 
-pytestmark = pytest.mark.stress
+pytestmark = pytest.mark.slow
 
 
 def starve(process):
