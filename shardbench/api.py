@@ -27,6 +27,8 @@ def draft_cases(
     vary: Mapping[str, Sequence[Any]],
     config: PathLike | Sequence[PathLike],
 ) -> list[plan.Draft]:
+    if not isinstance(vary, Mapping):
+        raise UserError("vary maps each key to its values, such as {'stage': [1, 3]}.")
     settings, vary = plain(dict(settings), "the settings"), plain(dict(vary), "vary")
     files = [Path(file) for file in ([config] if isinstance(config, str | os.PathLike) else config)]
     if not files:
@@ -95,11 +97,11 @@ def run(
     Runs that share a `server` import torch once between them.
     """
     display = Display(quiet)
-    entry = catalog.find(os.fspath(scenario))
+    entry = catalog.find(scenario)
     drafts = draft_cases(entry, settings, vary or {}, config)
     asked_mode, limit = modes.parse(mode), None if gpu_memory is None else parse_bytes(gpu_memory)
     if repeats is not None and not (isinstance(repeats, int) and 1 <= repeats <= MAX_REPEATS):
-        raise UserError(f"repeats cannot be {repeats}. Give a number of launches from 1 to {MAX_REPEATS}.")
+        raise UserError(f"repeats cannot be {repeats!r}. Give a number of launches from 1 to {MAX_REPEATS}.")
     if timeout is not None and not timeout > 0:
         raise UserError(f"timeout cannot be {timeout}. Give the seconds that a launch may go without progress.")
     with contextlib.nullcontext(server) if server else ForkServer() as server, display.running():

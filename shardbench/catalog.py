@@ -63,9 +63,14 @@ def _read(file: Path) -> Entry:
     return Entry(file.stem, origin, anchor(read_mapping(file), file.parent))
 
 
-def find(name: str) -> Entry:
+def find(scenario: str | os.PathLike[str]) -> Entry:
     """A path first, then ./scenarios, then the built-ins, then the Hub."""
+    if not isinstance(scenario, str | os.PathLike):
+        raise UserError(f"The scenario cannot be {scenario!r}. Give a name or a path; `shardbench list` has the names.")
+    name = os.fspath(scenario)
     path, files = Path(name).expanduser(), named_files()
+    if path.suffix == ".py" and path.is_file():
+        raise UserError(f"Name the function that builds the model, as {name}:function.")
     if path.is_file():
         return _read(path)
     if (path / "config.json").is_file():

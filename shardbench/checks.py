@@ -160,7 +160,9 @@ def _tolerance(first: Case, second: Case) -> Tolerance:
     same_kernels = all(facts[0].get(key) == facts[1].get(key) for key in ("autocast", "attention"))
     same_kernels = same_kernels and not (_rounds_buffers(first) or _rounds_buffers(second))
     # ZeRO-3 rounds once more where it adds a bias, which shows only when biases are not zero.
-    return SAME_ROUNDING if same_kernels and first.settings.get("weights") == "random" else OTHER_ROUNDING
+    is_custom = isinstance(model := first.settings.get("model"), str) and ":" in model
+    zero_biases = first.settings.get("weights") == "random" and not is_custom
+    return SAME_ROUNDING if same_kernels and zero_biases else OTHER_ROUNDING
 
 
 def _difference(first: Case, second: Case, one: Launch, other: Launch) -> str | None:

@@ -274,9 +274,12 @@ def export(
 ) -> None:
     """Write cases out as DeepSpeed and accelerate configs, and print their launch commands."""
     from shardbench import store
-    from shardbench.export import write_cases
+    from shardbench.export import select, write_cases
 
-    print("\n".join(write_cases(store.load(result), case, out).values()))
+    cases, remarks = select(store.load(result), case)
+    print("\n".join(write_cases(cases, out)))
+    for remark in remarks:
+        print(remark, file=sys.stderr)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import yaml
 
 from shardbench.errors import UserError, suggest
 from shardbench.files import write
-from shardbench.record import Run
+from shardbench.record import Case, Run
 from shardbench.spec import WEIGHT_DECAY, Job, Options, validate
 from shardbench.store import slug
 from shardbench.support import why_unsupported
@@ -70,26 +71,48 @@ def scenario_of(job: Job) -> dict[str, Any]:
     )
 
 
-def write_job(job: Job, folder: Path) -> str:
-    """Returns the launch command."""
-    write(folder / "scenario.yaml", yaml.safe_dump(scenario_of(job), sort_keys=False))
-    write(folder / "accelerate.yaml", yaml.safe_dump(accelerate.to_config(job), sort_keys=False))
+def files_of(job: Job) -> dict[str, str]:
+    files = {
+        "scenario.yaml": yaml.safe_dump(scenario_of(job), sort_keys=False),
+        "accelerate.yaml": yaml.safe_dump(accelerate.to_config(job), sort_keys=False),
+        "launch.sh": _launch_script(job),
+    }
     as_deepspeed = job.model_copy(update={"backend": "ds", "stage": 0 if job.backend == "ddp" else job.stage})
     if job.backend == "ds" or not why_unsupported(as_deepspeed):
-        write(folder / "ds_config.json", json.dumps(deepspeed.to_config(as_deepspeed), indent=2) + "\n")
-    write(folder / "launch.sh", _launch_script(job))
-    return f"sh {shlex.quote(str(folder / 'launch.sh'))} train.py"
+        files["ds_config.json"] = json.dumps(deepspeed.to_config(as_deepspeed), indent=2) + "\n"
+    return files
 
 
-def write_cases(run: Run, name: str | None, out: Path) -> dict[str, str]:
-    """Each case in a folder of its own, or the named one in `out` itself. Returns their launch commands."""
+def select(run: Run, name: str | None) -> tuple[list[Case], list[str]]:
+    """The cases that ended ok, or the named one however it ended, with a remark on each that did not."""
     cases = [case for case in run.cases if name in (None, case.name)]
     if not cases:
         raise UserError(f"The result has no case '{name}'. {suggest(name, [case.name for case in run.cases])}")
+    failed = [case for case in cases if case.status != "ok"]
+    if name is None:
+        if len(failed) == len(cases):
+            raise UserError("No case ended ok. To export one regardless, name it with --case.")
+        remarks = [f"{case.name} ended {case.status}, and is left out." for case in failed]
+        return [case for case in cases if case.status == "ok"], remarks
+    if cases[0].status == "unsupported":
+        raise UserError(f"{name} is unsupported, so no config describes it. {cases[0].reason}")
+    return cases, [f"{name} ended {case.status}. {case.reason}" for case in failed]
+
+
+def write_cases(cases: Sequence[Case], out: Path) -> list[str]:
+    """Each case in a folder of its own, or a lone one in `out` itself. Returns their launch commands."""
     folders = [slug(case.name) for case in cases]
-    commands = {}
+    contents: dict[Path, bytes] = {}
+    commands = []
     for number, (case, folder) in enumerate(zip(cases, folders, strict=True), 1):
         job = validate(Job, {key: value for key, value in case.settings.items() if key in Job.model_fields})
         place = out if len(cases) == 1 else out / (folder if folders.count(folder) == 1 else f"{folder}-{number}")
-        commands[case.name] = write_job(job, place)
+        contents |= {place / name: content.encode() for name, content in files_of(job).items()}
+        commands.append(f"sh {shlex.quote(str(place / 'launch.sh'))} train.py")
+    # Users' own configs go by these names too.
+    for path, content in contents.items():
+        if path.is_file() and path.read_bytes() != content:
+            raise UserError(f"{path} exists, and would be overwritten. Move it, or choose another folder with --out.")
+    for path, content in contents.items():
+        write(path, content)
     return commands

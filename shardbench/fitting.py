@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
-from shardbench import api, catalog, export, measures, plan, prepare, runner, search, store
-from shardbench.capacity import can_stand_in
+from shardbench import api, catalog, export, measures, plan, prepare, search, store
+from shardbench.capacity import can_stand_in, outside_allocator
 from shardbench.documents import merge
 from shardbench.errors import UserError
 from shardbench.forks import ForkServer
@@ -55,7 +55,7 @@ class Explorer:
         )
         self.predictions += len(drafts) * (mode == "predicted")
         self._display.update(0, f"{mode}: {', '.join(variant.name or '' for variant in variants)}")
-        with tempfile.TemporaryDirectory(dir=self._server.scratch) as scratch:
+        with tempfile.TemporaryDirectory(prefix="shardbench-") as scratch:
             folder = api.execute(
                 self._server, self._entry, drafts, mode, None, repeats, out or Path(scratch), Display(quiet=True)
             )
@@ -91,6 +91,8 @@ def _host_memory(asked: str | int | None, job: Job, has_gpus: bool) -> tuple[int
 def _remedies(explorer: Explorer, spaces: Sequence[list[Candidate]], host_memory: int) -> list[str]:
     """More GPUs, or a shorter length, at which the most frugal setup without offload would fit."""
     job = explorer.job
+    if (overhead := outside_allocator(job.ranks)) >= (job.gpu_memory or 0):
+        return [f"CUDA and NCCL are allowed {format_bytes(overhead)} before any tensor. Give a larger --gpu-memory."]
     frugal = [candidate for space in spaces for candidate in space if candidate.offload == "none"]
     if not frugal:
         return []
@@ -195,6 +197,7 @@ def _search(explorer: Explorer, backends: Sequence[str], host_memory: int, gpus:
         Setup(
             candidate.settings(job),
             biggest[candidate.backend].batch_size,
+            biggest[candidate.backend].batch_size == search.MAX_BATCH,
             _speed(cases[biggest[candidate.backend]]) or None,
             known.room,
         )
@@ -235,7 +238,7 @@ def fit(
     **settings: Any,
 ) -> Recommendation:
     """Find each backend's best setup at the scenario's precision, length and global batch, and export the winner."""
-    display, entry, limit = Display(quiet), catalog.find(str(scenario)), parse_bytes(gpu_memory)
+    display, entry, limit = Display(quiet), catalog.find(scenario), parse_bytes(gpu_memory)
     _ = host_memory is None or parse_bytes(host_memory)
     drafts = api.draft_cases(entry, settings, {}, config or ())
     backends = [
@@ -252,12 +255,12 @@ def fit(
         folder = store.new_folder(Path(out), f"fit-{entry.name}")
         try:
             answer = _search(Explorer(server, entry, drafts[0], job, display), backends, host, gpus, folder)
-        except runner.Interrupted:
+        except KeyboardInterrupt:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
             raise KeyboardInterrupt from None  # its partial result was a search step, and is gone
     if answer.setups:
-        [command] = export.write_cases(
-            answer.result.record, answer.result.record.cases[0].name, folder / "winner"
-        ).values()
+        [command] = export.write_cases(answer.result.record.cases[:1], folder / "winner")
         notes.append(f"The winner is in {folder / 'winner'}. Launch it with: {command}")
     answer.notes.extend(notes)
     return answer

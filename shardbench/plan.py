@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from shardbench import catalog
 from shardbench.documents import merge, nest, parse
-from shardbench.errors import UserError, suggest
+from shardbench.errors import UserError, closest, suggest
 from shardbench.spec import INSPECTED_STEPS, Job, Mode, ModelFacts, Options, Scenario, validate
 from shardbench.support import require_backends
 from shardbench.translate import deepspeed
 from shardbench.translate.account import normalise
+from shardbench.translate.deepspeed_file import TOP_LEVEL_KEYS
 
 MAX_CASES = 1000
 # For the modes in which the cluster is not there to be asked.
@@ -113,7 +114,12 @@ def _drafts(
     merged = override(own, settings)
     for key, value in varied.items():
         merged = override(merged, nest(key, value))
+    if flag := next((key for key in ("mode", "repeats", "timeout", "out") if key in merged), None):
+        raise UserError(f"{flag} belongs to a whole run, and is no scenario key. Give it as --{flag}.")
     scenario = validate(Scenario, merged)
+    for key in scenario.deepspeed.keys() - TOP_LEVEL_KEYS:
+        if match := closest(key, TOP_LEVEL_KEYS):
+            raise UserError(f"DeepSpeed would ignore the key '{key}'. Did you mean '{match}'?")
     require_backends(scenario.backends)
     # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
     plain_keys = {
@@ -139,6 +145,8 @@ def expand(
     imported: Sequence[Variant] = (),
 ) -> list[Draft]:
     """Later sources win: the scenario, a named case or an imported file, the command line, then the varied keys."""
+    if "backends" in vary and "backends" in settings:
+        raise UserError("The backends are both given and varied. List them all in --backends.")
     variants, combinations = imported or _named_cases(base), _combinations(vary)
     base = {key: value for key, value in base.items() if key != "cases"}
     drafts: dict[str, Draft] = {}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,15 @@ def jobs(
     return resolved
 
 
+def _has_model_changed(server: ForkServer, job: Job, since: datetime) -> bool:
+    source = Path(str(job.model).rpartition(":")[0] or str(job.model))
+    files = [source, *source.glob("*")] if isinstance(job.model, str) and source.is_absolute() else []
+    if any(file.is_file() and file.stat().st_mtime > since.timestamp() for file in files):
+        return True
+    [facts] = server.call("describe_models", options=[job.model_dump(include=_MODEL_KEYS)])["facts"]
+    return facts["parameters"] != job.facts.parameters
+
+
 def again(server: ForkServer, run: Run, jobs: Sequence[Job]) -> None:
     """Prepare to go on with a stored run, on the machine and the libraries that began it."""
     now = environment.describe(environment.used_devices(devices(server), jobs))
@@ -108,4 +118,7 @@ def again(server: ForkServer, run: Run, jobs: Sequence[Job]) -> None:
         )
     if any(rank.node for case in run.cases for found in case.launches for rank in found.ranks):
         raise UserError("That run used several nodes, and cannot be resumed on one. Run its missing cases afresh.")
+    for job in {job.model_dump_json(include=_MODEL_KEYS): job for job in jobs}.values():
+        if _has_model_changed(server, job, datetime.fromisoformat(run.started)):
+            raise UserError(f"The model {job.facts.name} has changed since that run began. Run it afresh.")
     launch.prepare(server, jobs[0].mode, [job for job in jobs if not why_unsupported(job)], [])

@@ -14,7 +14,7 @@ OFFLOADS = ("none", "optimizer", "all")
 # What a rank's interpreter and CUDA libraries take on the host, which a prediction does not see. An allowance.
 HOST_BYTES_PER_RANK = 2 * GIB
 _LEAN_SUB_GROUP = 10**8
-_MAX_BATCH = 4096
+MAX_BATCH = 4096
 
 
 class Candidate(NamedTuple):
@@ -60,7 +60,7 @@ class Candidate(NamedTuple):
 def space(job: Job, backend: str) -> list[Candidate]:
     """Every supported candidate that keeps the job's rows per step, cheapest first."""
     rows = job.batch_size * job.grad_accum
-    sizes = [size for size in range(1, min(rows, _MAX_BATCH) + 1) if rows % size == 0 and rows // size <= _MAX_BATCH]
+    sizes = [size for size in range(1, min(rows, MAX_BATCH) + 1) if rows % size == 0 and rows // size <= MAX_BATCH]
     axes = (REGISTRY[backend].stages or (0,), OFFLOADS, (False, True), sizes, (False, True))
     found = []
     for stage, offload, checkpointing, size, lean in itertools.product(*axes):
@@ -151,7 +151,7 @@ def cheapest(known: Knowledge, candidates: list[Candidate], wanted: int = 1) -> 
 
 def largest_batch(known: Knowledge, start: Candidate) -> Search:
     """The largest micro-batch that fits with the start's other settings. Memory is close to linear in it."""
-    fits, fails, best = start.batch_size, _MAX_BATCH + 1, start
+    fits, fails, best = start.batch_size, MAX_BATCH + 1, start
     while fails - fits > 1:
         case = known.tried[best]
         traced, peak = measures.anatomy(case), measures.training_peak(case) or 0
@@ -162,7 +162,7 @@ def largest_batch(known: Knowledge, start: Candidate) -> Search:
         )
         spare = known.room * (1 - capacity.TIGHT_MARGIN) - peak
         guess = fits + max(1, int(0.9 * spare / max(1, growing / fits)))
-        size = guess if guess < fails and fails > _MAX_BATCH else min(guess, (fits + fails) // 2)
+        size = guess if guess < fails and fails > MAX_BATCH else min(guess, (fits + fails) // 2)
         trial = start._replace(batch_size=size, grad_accum=1)
         yield trial
         if known.fits(known.tried[trial]):

@@ -44,3 +44,12 @@ def without_tokens():
 
 def not_a_model():
     return 5
+
+
+def batch_normalised():
+    layers = (nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU()) for _ in range(3))
+    return {
+        "model": nn.Sequential(*layers),
+        "batch": lambda batch_size, seq_len: torch.randn(batch_size * seq_len, 32),
+        "loss": lambda model, batch: (model(batch).float() - 1).square().mean(),
+    }

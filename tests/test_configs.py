@@ -260,6 +260,18 @@ def test_any_config_is_accounted_for_or_refused_cleanly(tmp_path):
     read()
 
 
+def test_export_leaves_out_failed_cases_and_overwrites_nothing(cpu, tmp_path):
+    result = cpu(model=SMALL, backends=["fsdp2"], vary={"stage": [1, 3]})
+    cases, remarks = export.select(result.record, None)
+    assert remarks == ["fsdp2 stage=1 ended unsupported, and is left out."]
+    with pytest.raises(UserError, match="no config describes it"):
+        export.select(result.record, "fsdp2 stage=1")
+    (tmp_path / "ds_config.json").write_text("mine")
+    with pytest.raises(UserError, match="would be overwritten"):
+        export.write_cases(cases, tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
 def test_export_then_import_returns_the_same_settings(tmp_path):
     choices = {
         "backends": [["ds"], ["fsdp"], ["fsdp2"], ["ddp"]],
@@ -283,7 +295,8 @@ def test_export_then_import_returns_the_same_settings(tmp_path):
         [draft] = plan.expand({"model": "x"}, settings, {})
         job = plan.resolve(draft, FACTS, "predicted", settings["ranks"])
         assume(not why_unsupported(job))
-        export.write_job(job, tmp_path)
+        for name, content in export.files_of(job).items():
+            (tmp_path / name).write_text(content)
         [draft] = api.draft_cases(Entry("x", "", {"model": "x"}), {}, {}, tmp_path / "accelerate.yaml")
         back = plan.resolve(draft, FACTS, "predicted", draft.scenario.ranks)
         own = {"ds": ["stage", "offload", "batch_size", "grad_accum", "grad_clip", "optimizer_kernel"], "ddp": []}

@@ -22,6 +22,10 @@ def test_a_custom_model_agrees_on_every_backend_and_init(cpu):
     )
 
 
+def test_batch_norm_trains_in_16_bits(cpu):
+    assert_all_ok(cpu(f"{FILE}:batch_normalised", backends=ALL, seq_len=16))
+
+
 def test_a_custom_model_loads_sharded_safetensors_under_every_init(cpu, tmp_path):
     parts = custom_models.regressor()
     weights = list(parts["model"].state_dict().items())

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import shardbench
-from shardbench import collect, runner
+from shardbench import collect, runner, store
 from shardbench.events import RankFiles, Reporter
-from tests.conftest import SMALL, Bench, command, environment, statuses
+from tests.conftest import ROOT, SMALL, Bench, command, environment, statuses
 
 SMALL_MODEL = [f"--set=model.{key}={value}" for key, value in SMALL.items()]
 
@@ -128,6 +128,16 @@ def test_an_interrupted_run_resumes_without_redoing_launches(cpu, monkeypatch):
     assert [row["launches"] for result in (before, after) for row in result.rows()] == [1, 2, 2, 2]
     assert after.record.finished
     assert after.record.cases[1].launches == before.record.cases[1].launches
+
+
+def test_resume_refuses_a_model_that_was_edited(cpu, tmp_path):
+    source = tmp_path / "mine.py"
+    source.write_text((ROOT / "tests/custom_models.py").read_text())
+    result = cpu(f"{source}:regressor", backends=["ddp"], seq_len=4)
+    store.save(result.record.model_copy(update={"finished": False}), result.path)
+    source.write_text(source.read_text().replace("Tanh", "ReLU"))
+    with pytest.raises(shardbench.UserError, match="has changed since that run began"):
+        shardbench.resume(result.path, server=cpu.server, quiet=True)
 
 
 def test_a_full_disk_keeps_what_was_saved(tmp_path, monkeypatch):

@@ -64,6 +64,8 @@ ALIAS_BOMB = "a0: &a0 {k: x}\n" + "".join(
         (CLEAN.replace("fsdp", "fdsp"), "no backend 'fdsp'. Did you mean 'fsdp'"),
         (CLEAN + "stage: 4", "stage cannot be 4. Choose from: 0, 1, 2, 3"),
         (CLEAN + "batch_size: yes", "it must be a number"),
+        (CLEAN + "repeats: 2", "Give it as --repeats"),
+        ("model: gpt2\ndeepspeed: {zero_optimisation: {stage: 1}}", "Did you mean 'zero_optimization'"),
         (CLEAN + "steps: 0", "greater than or equal to 1"),
         (CLEAN + "precision: fp32", "'precision' is given twice"),
         (CLEAN + "grad_clip: .nan", "finite number"),

@@ -1,10 +1,10 @@
 """Causes of high memory that recorded facts can show, each with the change that removes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardbench import measures
-from shardbench.documents import flatten
+from shardbench.documents import flatten, merge
 from shardbench.plan import show
 from shardbench.record import Case
 from shardbench.units import GIB, MIB, format_bytes
@@ -195,8 +195,17 @@ _RULES: tuple[Callable[[Evidence], Advice | None], ...] = (
 )
 
 
-def advise(case: Case) -> list[Advice]:
+def _is_refuted(advice: Advice, seen: Evidence, other: Case) -> bool:
+    """Whether the other case made just this change, and gained nothing."""
+    change = {"backend" if key == "backends" else key: value for key, value in advice.change.items()}
+    if not change or advice.topic in ("set-up peak", "fragmentation") or other.status == "interrupted":
+        return False
+    return other.settings == merge(seen.settings, change) and (measures.training_peak(other) or seen.peak) >= seen.peak
+
+
+def advise(case: Case, others: Sequence[Case] = ()) -> list[Advice]:
     if not (peak := measures.training_peak(case)):
         return []
     seen = Evidence(case, case.settings, measures.effective(case), peak, measures.components(case))
-    return [advice for rule in _RULES if (advice := rule(seen))]
+    found = [advice for rule in _RULES if (advice := rule(seen))]
+    return [advice for advice in found if not any(_is_refuted(advice, seen, other) for other in others)]

@@ -99,7 +99,7 @@ def _group_sentence(cases: Sequence[Case]) -> str:
 def sentence(run: Run) -> str:
     answered = [case for case in run.cases if case.status in ("ok", *OUT_OF_MEMORY)]
     if not answered:
-        return "No case finished, so there is nothing to compare."
+        return "No case ended ok, so there is nothing to compare."
     works, groups = [_work(case) for case in answered], by_work(answered)
     if len(groups) == 1:
         return _group_sentence(answered)

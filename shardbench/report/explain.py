@@ -148,7 +148,7 @@ def sections(run: Run) -> list[Section]:
         Section("In force, as read back", _side_by_side(cases, "setting", _in_force), []),
         Section("Cases that did not end ok", [], _failures(run)),
         Section("Why the cases differ", [], _differences(cases)),
-        Section("What to try", [], [str(item) for case in cases for item in advice.advise(case)]),
+        Section("What to try", [], [str(item) for case in cases for item in advice.advise(case, run.cases)]),
     ]
     return [section for section in found if section.grids or section.lines]
 

@@ -52,7 +52,7 @@ def _legend(run: Run, headers: list[str]) -> str:
         "peak": f"{labels.MEMORY.get(mode, mode)}; worst rank, while training",
         "reserved": "an estimate" if mode == "predicted" else None,
         "host": "tensors of one node" if mode == "predicted" else "one node",
-        "step": f"{labels.TIME.get(mode, mode)}; slowest rank, 95% interval over launches",
+        "step": f"{labels.TIME.get(mode, mode)}; slowest rank" + ", 95% interval over launches" * (run.repeats > 1),
         "loss": "last step",
         "fit": f"in {format_bytes(run.cases[0].settings.get('gpu_memory'))}, tight if within 10%",
     }

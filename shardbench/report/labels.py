@@ -108,7 +108,7 @@ def notes(run: Run) -> list[str]:
     if alone := [name for name, group in groups.items() if not group]:
         lines.append(f"No other case does the same maths as {', '.join(alone)}, so those losses are not cross-checked.")
     if len(alone) < len(groups):
-        lines.append("Checked: settings read back as asked, and losses and gradient norms agree between like cases.")
+        lines.append("Checked: settings read back as asked; cases with the same maths agree on losses and gradients.")
     if not run.finished:
         lines.append("This run did not finish.")
     return lines

@@ -50,7 +50,8 @@ def time_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
             panel.plot([row["step_seconds_low"] / unit, end / unit], [at, at], color="black", linewidth=1.2)
             panel.plot([row["step_seconds_low"] / unit], [at], "k|", [end / unit], [at], "k|" if end == high else "k>")
         canvas.annotate_row(panel, at, end / unit, f" {format_seconds(seconds)}" if seconds else "", row["status"])
-    panel.set_xlabel(f"Step time ({name}), with 95% interval\n{labels.TIME.get(labels.mode(run), '')}")
+    interval = ", with 95% interval" * any(row["step_seconds_high"] for row in rows)
+    panel.set_xlabel(f"Step time ({name}){interval}\n{labels.TIME.get(labels.mode(run), '')}")
     panel.set_xlim(0, 1.25 * max(ends) / unit)
     canvas.one_row_per_case(panel, run)
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Setup(NamedTuple):
     settings: dict[str, Any]
     largest_batch: int
+    # The search stopped there, so a larger one may fit.
+    is_batch_capped: bool
     tokens_per_second_at_largest_batch: float | None
     # What torch's allocator can use of the GPU.
     room: int
@@ -52,6 +54,7 @@ class Recommendation:
                 "settings": setup.settings,
                 "headroom_bytes": setup.room - max(row["peak_allocated_bytes"], row["setup_peak_bytes"] or 0),
                 "largest_batch": setup.largest_batch,
+                "largest_batch_capped": setup.is_batch_capped,
                 "tokens_per_second_at_largest_batch": setup.tokens_per_second_at_largest_batch,
                 "timed": self.is_timed,
             }
@@ -117,7 +120,7 @@ class Recommendation:
                     row["backend"],
                     _describe(row["settings"]),
                     *sizes,
-                    str(row["largest_batch"]),
+                    str(row["largest_batch"]) + " or more" * row["largest_batch_capped"],
                     *(rates if self.is_timed else [format_bytes(row["collective_bytes"])]),
                 ]
             )

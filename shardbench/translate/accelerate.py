@@ -121,7 +121,7 @@ def _read_strategy(account: Account, block: dict[str, Any], version: int) -> Non
         if isinstance(block[used], bool):
             account.apply(key, stage=3 if block[used] else 2)
         else:
-            account.reject(key, "inert", "FSDP2 takes true or false, and accelerate rejects anything else")
+            account.reject(key, "rejected", "FSDP2 takes true or false, and accelerate rejects anything else")
     elif used in block and (name := _choice(account, key, block[used], _STRATEGIES)):
         stage, is_hybrid = _STRATEGIES[name]
         account.apply(key, stage=stage, **({"shard_group": "node"} if is_hybrid else {}))
@@ -184,7 +184,7 @@ def _read_fsdp(account: Account, written: dict[str, Any]) -> None:
             "cpu_ram_efficient_loading",
             *_FSDP1_SWITCHES,
         ) and not isinstance(value, bool):
-            account.reject(key, "inert", "it must be true or false")
+            account.reject(key, "rejected", "it must be true or false")
         elif name == "offload_params":
             account.apply(key, offload="all" if value else "none")
         elif name == "activation_checkpointing":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Fate = Literal["applied", "resolved", "inert", "removed", "misspelt", "no equivalent"]
+Fate = Literal["applied", "resolved", "inert", "rejected", "removed", "misspelt", "no equivalent"]
 
 
 @dataclass

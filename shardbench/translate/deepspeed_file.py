@@ -5,7 +5,7 @@ from typing import Any
 from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError, closest
 from shardbench.translate import deepspeed, deepspeed_schema
-from shardbench.translate.account import Account
+from shardbench.translate.account import Account, Fate
 from shardbench.translate.deepspeed import ZERO
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -97,7 +97,7 @@ def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
     elif _unknown_in_strict_block(account, key):
         pass
     elif top in _BLOCKS and not rest and value not in ({}, None):
-        account.reject(key, "inert", "it must be a block of keys")
+        account.reject(key, "rejected", "it must be a block of keys")
     elif top in _INERT:
         account.note(key, "inert", _INERT[top])
     elif top in _REPORTERS:
@@ -139,7 +139,8 @@ def _canonical(account: Account, key: str, value: Any) -> Any:
         likely = closest(word, [choice.lower() for choice in choices[key]])
         is_typo = likely is not None and abs(len(likely) - len(word)) < 3
         hint = f"the likely spelling is {likely}" if is_typo else f"it has {', '.join(sorted(choices[key]))}"
-        account.reject(key, "misspelt" if is_typo else "removed", f"the installed DeepSpeed has no '{value}'; {hint}")
+        fate: Fate = "misspelt" if is_typo else "rejected" if key in _DEVICES else "removed"
+        account.reject(key, fate, f"the installed DeepSpeed has no '{value}'; {hint}")
     # Optimizers' names are read in any letter case.
     return {"adam": "Adam", "adamw": "AdamW"}.get(match or "", match or value)
 
@@ -149,9 +150,11 @@ def _read_batch(account: Account, total: Any) -> None:
     if total in (None, "auto"):
         return
     if not all(type(number) is int and number > 0 for number in (total, micro or 1, accumulation or 1)):
-        account.reject(_TOTAL, "inert", "the batch sizes must be positive whole numbers")
+        account.reject(_TOTAL, "rejected", "the batch sizes must be positive whole numbers")
     elif micro and accumulation and total % (micro * accumulation):
-        account.reject(_TOTAL, "inert", f"{total} is no multiple of {micro} x {accumulation}, so DeepSpeed rejects it")
+        account.reject(
+            _TOTAL, "rejected", f"{total} is no multiple of {micro} x {accumulation}, so DeepSpeed rejects it"
+        )
     elif micro and accumulation:
         account.apply(_TOTAL, ranks=total // (micro * accumulation))
     else:

@@ -44,7 +44,7 @@ def _find_target(account: Account, name: str) -> Path | None:
         return found
     account.is_incomplete = True
     account.reject(
-        f"deepspeed_config.{_FILE}", "inert", f"there is no such file; tried {' and '.join(map(str, tried))}"
+        f"deepspeed_config.{_FILE}", "rejected", f"there is no such file; tried {' and '.join(map(str, tried))}"
     )
     return None
 
@@ -97,7 +97,7 @@ def _resembles(config: Mapping[str, Any], known: set[str]) -> int:
 def read(path: Path) -> Account:
     config = normalise(read_mapping(path))
     as_accelerate, as_deepspeed = (_resembles(config, module.TOP_LEVEL_KEYS) for module in (accelerate, deepspeed_file))
-    if not (as_accelerate or as_deepspeed) or "model" in config:
+    if not (as_accelerate or as_deepspeed) or {"model", "cases"} & config.keys():
         raise UserError(
             f"{path} is neither a DeepSpeed nor an accelerate config. A scenario goes to `shardbench run FILE`."
         )
@@ -113,4 +113,7 @@ def read(path: Path) -> Account:
         validate(Scenario, {"model": "any"} | account.settings)
     except UserError as error:
         account.errors.append(str(error))
+        for key, (fate, detail) in account.keys.items():
+            if fate == "applied" and f"{detail.partition('=')[0]} cannot be" in str(error):
+                account.note(key, "rejected", detail)
     return account

@@ -108,8 +108,8 @@ def require_loss(loss: Any) -> Tensor:
         else type(loss).__name__
     )
     raise UserError(
-        f"The model returns no loss: it gives {found} where one number is needed. Compute the loss in forward, "
-        "or return {'model': model, 'loss': function} from its function."
+        f"The model returns no loss: it gives {found} where one number is needed. Reduce it to one, with "
+        "mean() for instance, in forward or in a loss function returned as {'model': model, 'loss': function}."
     )
 
 

@@ -21,6 +21,12 @@ HOST = torch.device("cpu")
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
 
 
+def _match_statistics(norm: nn.Module, _: Any) -> None:
+    """BatchNorm's kernels need its running statistics in its weight's dtype. No training loss depends on them."""
+    for name in ("running_mean", "running_var"):
+        setattr(norm, name, getattr(norm, name).to(norm.weight.dtype))
+
+
 class Workload(Blueprint):
     def __init__(self, job: Job, world: World, enter: Callable[[str], None]) -> None:
         self.compute_dtype: torch.dtype = getattr(torch, job.compute_dtype)
@@ -37,6 +43,8 @@ class Workload(Blueprint):
         for module in self.model.modules():
             for attribute, buffer in module.named_buffers(recurse=False):
                 setattr(module, attribute, buffer.to(world.device))
+            if getattr(module, "track_running_stats", False) and getattr(module, "affine", False):
+                module.register_forward_pre_hook(_match_statistics)
         self.batches = [self._batch(index) for index in range(job.grad_accum)]
 
     def _use_pretrained(self) -> None:

@@ -183,7 +183,8 @@ class HollowTracker(Tracker):
             return None
         keys = torch._C.DispatchKey
         # Calling a key that has no kernel is a segfault.
-        key = next(filter(op.has_kernel_for_dispatch_key, (keys.CPU, keys.CompositeExplicitAutograd)))
+        usual = (keys.CPU, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional)
+        key = next(filter(op.has_kernel_for_dispatch_key, usual))
         with self:
             return op._op_dk(key, *args, **kwargs)
 
