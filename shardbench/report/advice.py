@@ -71,10 +71,9 @@ def _huge_unit(seen: Evidence) -> Advice | None:
     if seen.case.backend == "ds" or share < 0.5 or seen.settings.get("wrap") == "block":
         return None
     how_much = "the whole model" if share > 0.995 else f"{share:.0%} of the model"
-    cause = (
-        f"{seen.case.name} keeps {how_much} in one unit, so {format_bytes(seen.after_forward('gathered'))} stays "
-        "gathered and its gradient is built at full size"
-    )
+    held = seen.after_forward("gathered")
+    gathering = f"{format_bytes(held)} stays gathered" if held > 0.01 * seen.peak else "all that is gathered at once"
+    cause = f"{seen.case.name} keeps {how_much} in one unit, so {gathering} and its gradient is built at full size"
     return Advice("one huge unit", cause, {"wrap": "block"})
 
 
