@@ -14,7 +14,7 @@ import shardbench
 from shardbench import UserError, store
 from shardbench.record import Device, Run
 from shardbench.report import bundle, conclusion, explain, frame, html, text
-from tests.conftest import cli
+from tests.conftest import ROOT, cli
 from tests.editing import edited, saved, scaled, steady
 from tests.test_inputs import JSON_VALUES
 
@@ -116,6 +116,33 @@ def test_the_github_export_has_the_fields_that_the_action_reads(tiny_fp32):
         assert isinstance(entry.pop("value"), float)
         assert {"name", "unit"} <= set(entry) <= {"name", "unit", "range", "extra"}
         assert all(isinstance(value, str) for value in entry.values())
+
+
+def leaves(data, path=()):
+    if not isinstance(data, dict | list):
+        return {path: data}
+    children = data.items() if isinstance(data, dict) else enumerate(data)
+    return {at: leaf for key, child in children for at, leaf in leaves(child, (*path, key)).items()}
+
+
+def test_a_result_of_format_1_opens_whole():
+    file = ROOT / "tests/data/result-v1.json"
+    result = shardbench.load(file)
+    assert leaves(json.loads(file.read_text())).items() <= leaves(result.record.model_dump(mode="json")).items()
+    assert [(row["case"], row["peak_allocated_bytes"], row["step_seconds"]) for row in result.rows()] == [
+        ("ds stage=1", 44985876, pytest.approx(0.0804917)),
+        ("fsdp2 stage=1", None, None),
+        ("ds stage=3", 41248297, pytest.approx(0.2395766)),
+        ("fsdp2 stage=3", 34831280, pytest.approx(0.1249999)),
+    ]
+    assert "optimizer state" in explain.render(result.record)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("results/reference/*/result.json")), ids=lambda file: file.parent.name
+)
+def test_reference_results_open(file):
+    assert {row["status"] for row in shardbench.load(file).rows()} == {"ok"}
 
 
 def test_unknown_keys_are_kept_and_a_newer_format_is_refused(tiny_fp32, tmp_path):
