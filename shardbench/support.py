@@ -86,6 +86,8 @@ def _driver_limit(job: Job) -> str | None:
         return None
     if job.backend not in ("ds", "fsdp", "fsdp2", "ddp"):
         return f"{job.driver} cannot drive {job.backend}; try driver=native."
+    if job.backend == "ddp" and job.ranks == 1:
+        return "accelerate leaves a lone process without DDP; try driver=native."
     if job.checkpoint != "none":
         return "Checkpoints are measured with driver=native only."
     if job.backend != "ds" and (job.precision, job.optimizer_kernel) == ("fp16", "fused"):

@@ -86,7 +86,7 @@ CHOICES = {
 
 
 @pytest.mark.parametrize("mode", ["cpu", "predict"])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_combination_of_keys_is_ok_or_unsupported(request, mode, seed):
     dice = random.Random(seed)
     settings = {key: dice.choice(values) for key, values in CHOICES.items()}

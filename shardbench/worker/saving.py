@@ -15,7 +15,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from shardbench.worker.tracker import untracked
 
 GATHERED_FILE = "model.pt"
-_FROM_FIRST_RANK = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+# Not strict, as FSDP1 is sent a tied weight under one name only. Every loaded byte is verified afterwards.
+_FROM_FIRST_RANK = state_dict.StateDictOptions(strict=False, full_state_dict=True, broadcast_from_rank0=True)
 
 
 def _sharded_state(model: nn.Module, optimizer: Any) -> dict[str, Any]:

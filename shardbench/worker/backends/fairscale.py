@@ -10,6 +10,7 @@ from fairscale.nn.data_parallel import FullyShardedDataParallel, ShardedDataPara
 from fairscale.optim import OSS
 from torch import Tensor, nn
 
+from shardbench.errors import Unsupported
 from shardbench.spec import Job
 from shardbench.worker import cpu_standins, saving
 from shardbench.worker.backends.base import Engine, unit_facts
@@ -52,6 +53,18 @@ class FairscaleEngine(Engine):
 
 
 class FullyShardedEngine(FairscaleEngine):
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        try:
+            super().backward(loss, is_last)
+        except ValueError as error:
+            # Whether it does depends on where in the block the unit lies, so it cannot be ruled out beforehand.
+            if self.job.activation_checkpointing and "expected to be in states" in str(error):
+                raise Unsupported(
+                    "fairscale loses track of a unit that is recomputed inside a checkpointed block, as with LoRA "
+                    "or a small wrap size; try fsdp, or activation_checkpointing=false."
+                ) from error
+            raise
+
     def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
         return [(weight, getattr(weight, "_fp32_shard", weight)) for weight in self.model.parameters()]
 

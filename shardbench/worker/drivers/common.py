@@ -74,6 +74,10 @@ class DriverEngine(Engine):
             os.environ.setdefault(
                 "FSDP_TRANSFORMER_CLS_TO_WRAP", ",".join({type(block).__name__ for block in workload.blocks})
             )
+        if job.backend == "fsdp2" and isinstance(job.wrap, int):
+            stacks = (module for module in workload.model.modules() if isinstance(module, nn.ModuleList))
+            if any(sum(weight.numel() for weight in stack.parameters()) > job.wrap for stack in stacks):
+                raise Unsupported("accelerate's size policy picks a ModuleList, which FSDP2 refuses; try wrap=block.")
         if job.backend == "ds":
             self.facts = self._backend.build(job, workload, deepspeed.to_config(job))
         elif job.backend == "ddp" or job.init == "eager":
@@ -125,4 +129,7 @@ class DriverEngine(Engine):
         if not self._is_as_asked():
             return {"backend": f"none ({type(self.model).__name__})", "stage": 0}
         autocast = self.job.backend in ("fsdp", "ddp") and self.accelerator.native_amp
-        return self._backend.sharding_facts(self.model) | {"backend": self.job.backend, "autocast": autocast}
+        facts = self._backend.sharding_facts(self.model)
+        if self.job.backend == "fsdp2" and self.job.wrap == "root" and facts["units"] <= 2:
+            facts.pop("stage", None)  # only the root and accelerate's head unit are left, and neither ever reshards
+        return facts | {"backend": self.job.backend, "autocast": autocast}
