@@ -36,6 +36,8 @@ def _fairscale_limit(job: Job) -> str | None:
         return "fairscale's OSS has no offload; try stage=3 with offload=all."
     if job.stage == 3 and job.precision == "pure-bf16":
         return "fairscale's FSDP accepts only fp32 or fp16 master weights; try precision=bf16."
+    if job.ranks == 1 and job.offload == "all" and job.grad_accum > 1 and job.precision != "fp32":
+        return "On one rank, fairscale frees its 16-bit weights while it accumulates with offload; try grad_accum=1."
     if job.stage == 3 and job.quantize != "none":
         return "fairscale's FSDP flattens and casts every weight, which packed 4-bit ones do not survive; try fsdp."
     if job.stage == 3 and job.checkpoint != "none" and job.facts.trainable_parameters < job.facts.parameters:
