@@ -279,7 +279,7 @@ def export(
     cases, remarks = select(store.load(result), case)
     print("\n".join(write_cases(cases, out)))
     for remark in remarks:
-        print(remark, file=sys.stderr)
+        _notice(remark)
 
 
 @app.command()

@@ -10,7 +10,7 @@ from shardbench.spec import WEIGHT_DECAY, Job
 ZERO = "zero_optimization"
 DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 _OFFLOAD_BLOCKS = ("offload_optimizer", "offload_param")
-_PLAIN_KEYS = {
+PLAIN_KEYS = {
     "train_micro_batch_size_per_gpu": "batch_size",
     "gradient_accumulation_steps": "grad_accum",
     "gradient_clipping": "grad_clip",
@@ -126,7 +126,7 @@ def to_config(job: Job) -> dict[str, Any]:
 def to_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The scenario keys that a config decides."""
     flat = flatten(config)
-    settings = {name: flat[key] for key, name in _PLAIN_KEYS.items() if flat.get(key, "auto") != "auto"}
+    settings = {name: flat[key] for key, name in PLAIN_KEYS.items() if flat.get(key, "auto") != "auto"}
     if "grad_clip" in settings:
         settings["grad_clip"] = settings["grad_clip"] or None
     bf16, fp16 = (flat.get(f"{name}.enabled") for name in ("bf16", "fp16"))

@@ -63,15 +63,11 @@ _OLD_SPELLINGS = {
 }
 _DEVICES = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
 # The keys that become scenario keys, so that the command line can override them.
-_AS_SETTINGS = {
-    _MICRO: "batch_size",
-    _ACCUMULATION: "grad_accum",
-    "gradient_clipping": "grad_clip",
-    "fp16.enabled": "precision",
-    "bf16.enabled": "precision",
-    f"{ZERO}.stage": "stage",
-    "optimizer.params.lr": "learning_rate",
-} | dict.fromkeys(_DEVICES, "offload")
+_AS_SETTINGS = (
+    deepspeed.PLAIN_KEYS
+    | {"fp16.enabled": "precision", "bf16.enabled": "precision"}
+    | dict.fromkeys(_DEVICES, "offload")
+)
 
 
 def _unknown_in_strict_block(account: Account, key: str) -> bool:
