@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from shardbench.errors import UserError
 
 if TYPE_CHECKING:
-    from shardbench.api import resume, run
-    from shardbench.fitting import fit
-    from shardbench.forks import ForkServer
+    from shardbench.commands.api import resume, run
+    from shardbench.commands.fit.command import fit
+    from shardbench.launcher.fork_server import ForkServer
     from shardbench.result import Result, compare, load
 
 __version__ = "0.1.0"
 __all__ = ["ForkServer", "Result", "UserError", "compare", "fit", "load", "resume", "run"]
 _MODULES = {
-    "run": "api",
-    "resume": "api",
-    "fit": "fitting",
-    "ForkServer": "forks",
+    "run": "commands.api",
+    "resume": "commands.api",
+    "fit": "commands.fit.command",
+    "ForkServer": "launcher.fork_server",
     "Result": "result",
     "compare": "result",
     "load": "result",

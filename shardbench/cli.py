@@ -87,12 +87,14 @@ def run(
     timeout: Timeout = None,
 ) -> None:
     """Run a scenario under each backend, and compare them."""
-    from shardbench import api, cluster, plan
-    from shardbench.forks import ForkServer
+    from shardbench.commands import api
+    from shardbench.launcher import cluster
+    from shardbench.launcher.fork_server import ForkServer
+    from shardbench.planning import flags
 
     form = _choice(form, TEXT_FORMATS)
-    options = plan.command_line_settings(settings or [], backends, ranks)
-    options |= {"mode": mode, "vary": plan.parse_variations(vary or []), "config": config or [], "repeats": repeats}
+    options = flags.command_line_settings(settings or [], backends, ranks)
+    options |= {"mode": mode, "vary": flags.parse_variations(vary or []), "config": config or [], "repeats": repeats}
     options |= {"out": out, "timeout": timeout} | ({"gpu_memory": gpu_memory} if gpu_memory else {})
     if (seat := cluster.seat()) is None:
         _answer(lambda: api.run(scenario, **options), form)
@@ -105,9 +107,9 @@ def run(
 
 
 def _answer(work: "Callable[[], Result]", form: str) -> None:
+    from shardbench.launcher.runner import Interrupted
     from shardbench.report import text
     from shardbench.result import load
-    from shardbench.runner import Interrupted
 
     try:
         result = work()
@@ -146,7 +148,7 @@ def resume(
     timeout: Timeout = None,
 ) -> None:
     """Finish an interrupted run, without repeating its finished launches."""
-    from shardbench import api
+    from shardbench.commands import api
 
     _answer(lambda: api.resume(result, timeout=timeout), _choice(form, TEXT_FORMATS))
 
@@ -165,12 +167,13 @@ def fit(
     form: Format = "table",
 ) -> None:
     """Find the fastest setup that fits, without changing the training maths."""
-    from shardbench import fitting, plan
+    from shardbench.commands.fit import command
+    from shardbench.planning import flags
 
-    form, keys = _choice(form, TEXT_FORMATS), plan.command_line_settings(settings or [], backends, ranks)
+    form, keys = _choice(form, TEXT_FORMATS), flags.command_line_settings(settings or [], backends, ranks)
     keys.pop("gpu_memory", None)
     keys |= {} if ranks_per_node is None else {"ranks_per_node": ranks_per_node}
-    answer = fitting.fit(scenario, gpu_memory, host_memory=host_memory, config=config, out=out, **keys)
+    answer = command.fit(scenario, gpu_memory, host_memory=host_memory, config=config, out=out, **keys)
     _notice("\n".join([f"Saved in {answer.result.path}", *(answer.notes if form in ("csv", "json") else [""])]))
     print(answer.render(form))
     raise typer.Exit(0 if answer.setups else 1)
@@ -255,8 +258,8 @@ def inspect(
     form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="table, md or json.")] = "table",
 ) -> None:
     """Say what becomes of each key of a config file, and warn about its traps."""
+    from shardbench.interop import importer
     from shardbench.report.inspection import render
-    from shardbench.translate import importer
 
     account = importer.read(file)
     print(render(account, _choice(form, ("table", "md", "json"))))
@@ -273,8 +276,8 @@ def export(
     ] = None,
 ) -> None:
     """Write cases out as DeepSpeed and accelerate configs, and print their launch commands."""
-    from shardbench import store
-    from shardbench.export import select, write_cases
+    from shardbench.commands.export import select, write_cases
+    from shardbench.schema import store
 
     cases, remarks = select(store.load(result), case)
     print("\n".join(write_cases(cases, out)))
@@ -292,19 +295,19 @@ def validate(
     form: Format = "table",
 ) -> None:
     """Predict each case, measure it emulated on one GPU, and print the prediction's error."""
-    from shardbench import validation
+    from shardbench.commands import validate
 
     form = _choice(form, TEXT_FORMATS)
-    predicted, measured = validation.run_both(scenario, minutes * 60, out)
+    predicted, measured = validate.run_both(scenario, minutes * 60, out)
     _notice(f"Saved in {predicted.path} and {measured.path}\n")
-    print(validation.render(predicted.record, measured.record, form))
+    print(validate.render(predicted.record, measured.record, form))
     raise typer.Exit(0 if measured.ok else 1)
 
 
 @app.command("list")
 def list_scenarios() -> None:
     """List the built-in scenarios, and those in ./scenarios."""
-    from shardbench import catalog
+    from shardbench.planning import catalog
 
     descriptions = catalog.descriptions()
     for name, description in descriptions.items():
@@ -314,9 +317,9 @@ def list_scenarios() -> None:
 @app.command()
 def doctor() -> None:
     """Check the GPUs, the libraries and the compilers, and say what each backend can do here."""
-    from shardbench import diagnosis
+    from shardbench.commands import doctor
 
-    report, healthy = diagnosis.examine()
+    report, healthy = doctor.examine()
     print(report)
     raise typer.Exit(0 if healthy else 1)
 

@@ -1,5 +1,6 @@
 """Read YAML and JSON as people save them, within limits that refuse hostile files quickly."""
 
+import json
 import math
 import os
 import re
@@ -139,3 +140,8 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in mapping.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
     return flat
+
+
+def show(value: Any) -> str:
+    """A value as one would type it after --set."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(scope="session")
 def _shardbench_server() -> Iterator[Any]:
-    from shardbench.forks import ForkServer
+    from shardbench.launcher.fork_server import ForkServer
 
     with ForkServer() as server:
         yield server
@@ -45,7 +45,8 @@ def shardbench_case(
     request: pytest.FixtureRequest, tmp_path: Path, _shardbench_server: Any
 ) -> Callable[..., dict[str, Any]]:
     """Run one case, fail unless it ends ok within its budgets, and return its summary row."""
-    from shardbench import api, measures
+    from shardbench.analysis import metrics
+    from shardbench.commands import api
     from shardbench.units import format_bytes, parse_bytes
 
     def run_case(
@@ -64,7 +65,7 @@ def shardbench_case(
             pytest.fail("shardbench_case runs one case. Name a backend, and parametrize the test for more.")
         [row], [case] = result.rows(), result.record.cases
         if "benchmark" in request.fixturenames:
-            _hand_over(request.getfixturevalue("benchmark"), measures.launch_times(case), row)
+            _hand_over(request.getfixturevalue("benchmark"), metrics.launch_times(case), row)
         label = f"{row['case']} (mode {row['mode']}, saved in {result.path})"
         if row["status"] != "ok":
             pytest.fail(f"{label} ended {row['status']}: {row['reason']}")

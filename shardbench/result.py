@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardbench import gate, store
-from shardbench.record import Run
+from shardbench.analysis import regression
 from shardbench.report import conclusion, explain, frame, text
 from shardbench.report.comparison import Comparison
+from shardbench.schema import store
+from shardbench.schema.record import Run
 
 if TYPE_CHECKING:
     import pandas
@@ -69,10 +70,10 @@ def compare(
     baseline: Result | str | os.PathLike[str],
     candidate: Result | str | os.PathLike[str],
     *,
-    memory_threshold: float = gate.MEMORY_THRESHOLD,
-    time_threshold: float = gate.TIME_THRESHOLD,
+    memory_threshold: float = regression.MEMORY_THRESHOLD,
+    time_threshold: float = regression.TIME_THRESHOLD,
 ) -> Comparison:
     """Gate the candidate against the baseline. Thresholds are shares: 0.05 is 5%."""
     before, after = (result if isinstance(result, Result) else load(result) for result in (baseline, candidate))
-    judgement = gate.compare(before.record, after.record, memory_threshold, time_threshold)
+    judgement = regression.compare(before.record, after.record, memory_threshold, time_threshold)
     return Comparison(**vars(judgement), candidate=after.record)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 import shardbench
-from shardbench import gpus
-from shardbench.forks import ForkServer
+from shardbench.hardware import nvml
+from shardbench.launcher.fork_server import ForkServer
 
 ROOT = Path(__file__).parent.parent
 ALL = ["ds", "fairscale", "fsdp", "fsdp2", "ddp"]
@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not gpus.driver_version():
+    if not nvml.driver_version():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))

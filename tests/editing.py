@@ -1,7 +1,7 @@
 """Variations on a real result, for testing its readers."""
 
-from shardbench import store
-from shardbench.record import Run
+from shardbench.schema import store
+from shardbench.schema.record import Run
 
 
 def edited(run, edit):

@@ -12,15 +12,16 @@ from pathlib import Path
 
 import torch
 
-from shardbench.worker import cpu_standins, lone_group, rank, world
-from shardbench.worker.backends.base import Engine
-from shardbench.worker.ledger import FIRST_DEVICE
-from shardbench.worker.meters import Meter
-from shardbench.worker.probe import Probe
-from shardbench.worker.tracing import cuda_kernels, cuda_stub, hollow
-from shardbench.worker.tracing.device import DeviceLedger
-from shardbench.worker.tracing.placement import Placement
-from shardbench.worker.workload import Workload
+from shardbench.worker import rank, world
+from shardbench.worker.engines.base import Engine
+from shardbench.worker.patches import cpu, fake_process_group
+from shardbench.worker.prediction import cuda_kernels, cuda_stub, fake_tensors
+from shardbench.worker.prediction.device import DeviceLedger
+from shardbench.worker.prediction.placement import Placement
+from shardbench.worker.probe.ledger import FIRST_DEVICE
+from shardbench.worker.probe.meters import Meter
+from shardbench.worker.probe.probe import Probe
+from shardbench.worker.workload.workload import Workload
 
 _train = rank.train
 
@@ -108,7 +109,7 @@ def ignore_checkpointing(**_):
 
 
 def overflow_at_first(**_):
-    from shardbench.worker import loss_scaler
+    from shardbench.worker.engines import loss_scaler
 
     loss_scaler.INITIAL_SCALE = 2.0**26
 
@@ -121,7 +122,7 @@ def lone_cpu_rank(**_):
     """The emulated mode's collectives, on the CPU."""
 
     def join(backend, rendezvous):
-        lone_group.join(4)
+        fake_process_group.join(4)
         return 0, 4
 
     os.environ["WORLD_SIZE"] = "4"
@@ -147,7 +148,7 @@ def note_cuda_peak(reporter, **_):
 def count_as_on_cpu(reporter, **_):
     """The traced peak of step 2, in plain bytes and without what only CUDA would allocate."""
     cuda_kernels.ROUTES.clear()
-    hollow.CUBLAS_WORKSPACE_BYTES = 0
+    fake_tensors.CUBLAS_WORKSPACE_BYTES = 0
 
     def note(probe):
         reporter.emit("facts", facts={"counted": sum(probe._ledger.anatomy()["moments"]["peak"].values())})
@@ -159,7 +160,7 @@ def profile_real_tensors(job, reporter, **_):
     """The same code paths on real CPU tensors, with no dispatch mode, under torch's profiler."""
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
 
-    class Everywhere(hollow.HollowTracker):
+    class Everywhere(fake_tensors.HollowTracker):
         def place_of(self, tensor):
             return FIRST_DEVICE
 
@@ -170,7 +171,7 @@ def profile_real_tensors(job, reporter, **_):
             return {}
 
     def real_world(job, rendezvous):
-        lone_group.join(job.ranks)
+        fake_process_group.join(job.ranks)
         tracker = Everywhere(DeviceLedger(job))
         profiler.start()
         cuda_stub.install(tracker.ledger)
@@ -205,7 +206,7 @@ def profile_real_tensors(job, reporter, **_):
 
 
 def plain_accelerate_on_cpu(**_):
-    cpu_standins.install_for_accelerate = lambda: None
+    cpu.install_for_accelerate = lambda: None
 
 
 def skip_loading(**_):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from shardbench.analysis.advice import advise
 from shardbench.documents import merge
-from shardbench.report.advice import advise
 
 # Large enough that cuBLAS's workspaces do not hide anything, with few layers so that it traces quickly.
 WIDE = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 16}

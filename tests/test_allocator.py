@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench.units import MIB
-from shardbench.worker.tracing.allocator import CachingAllocator
+from shardbench.worker.prediction.allocator import CachingAllocator
 
 
 def test_requests_are_rounded_and_served_from_segments():

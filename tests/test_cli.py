@@ -72,7 +72,7 @@ assert not {{"torch", "pandas", "scipy", "matplotlib"}} & set(sys.modules)
 result = {str(tiny_fp32.path)!r}
 for command in (["explain", result], ["compare", result, result], ["dashboard", result, "--out", "site"]):
     shardbench.cli.app(command, standalone_mode=False)
-import shardbench.api, shardbench.report.bundle
+import shardbench.commands.api, shardbench.report.bundle
 assert "torch" not in sys.modules
 """
     done = subprocess.run(

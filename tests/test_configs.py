@@ -13,13 +13,17 @@ import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from shardbench import UserError, api, export, measures, plan
-from shardbench.catalog import Entry
+from shardbench import UserError
+from shardbench.analysis import metrics
+from shardbench.backends.registry import why_unsupported
+from shardbench.commands import api, export
 from shardbench.documents import merge, nest
+from shardbench.interop import deepspeed_export, importer
+from shardbench.planning import expansion
+from shardbench.planning.catalog import Entry
+from shardbench.planning.resolve import resolve
 from shardbench.report import inspection
-from shardbench.spec import ModelFacts
-from shardbench.support import why_unsupported
-from shardbench.translate import deepspeed, importer
+from shardbench.schema.job import ModelFacts
 from tests.conftest import SMALL, assert_all_ok, assert_losses_agree, cli, environment
 from tests.test_inputs import JSON_VALUES
 
@@ -51,13 +55,13 @@ def written(folder, content, name="config"):
 
 def jobs_of(file, ranks=2, **settings):
     drafts = api.draft_cases(Entry("x", "", {"model": "x"}), settings, {}, file)
-    return {draft.name: plan.resolve(draft, FACTS, "cpu", draft.scenario.ranks or ranks) for draft in drafts}
+    return {draft.name: resolve(draft, FACTS, "cpu", draft.scenario.ranks or ranks) for draft in drafts}
 
 
 def test_a_deepspeed_file_runs_as_written(tmp_path):
     [job] = jobs_of(written(tmp_path, ZERO3)).values()
     assert (job.backend, job.stage, job.offload, job.tuning, job.precision) == ("ds", 3, "all", "library", "bf16")
-    config = deepspeed.to_config(job)
+    config = deepspeed_export.to_config(job)
     # Nothing of `matched` is added, and "auto" is what transformers makes of it.
     assert config["zero_optimization"] == ZERO3["zero_optimization"] | {"reduce_bucket_size": 100**2}
     assert config["gradient_clipping"] == 1.0
@@ -66,7 +70,7 @@ def test_a_deepspeed_file_runs_as_written(tmp_path):
 def test_the_command_line_beats_the_file(tmp_path):
     config = ZERO3 | {"fp16": {"enabled": True}, "optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}
     [job] = jobs_of(written(tmp_path, config), stage=2, offload="none", precision="fp32", learning_rate=0.25).values()
-    result = deepspeed.to_config(job)
+    result = deepspeed_export.to_config(job)
     assert (job.stage, job.offload, job.precision) == (2, "none", "fp32")
     assert not {"offload_param", "offload_optimizer"} & set(result["zero_optimization"])
     assert (result["fp16"]["enabled"], result["optimizer"]["params"]["lr"]) == (False, 0.25)
@@ -292,13 +296,13 @@ def test_export_then_import_returns_the_same_settings(tmp_path):
 
     @given(st.fixed_dictionaries({key: st.sampled_from(values) for key, values in choices.items()}))
     def round_trip(settings):
-        [draft] = plan.expand({"model": "x"}, settings, {})
-        job = plan.resolve(draft, FACTS, "predicted", settings["ranks"])
+        [draft] = expansion.expand({"model": "x"}, settings, {})
+        job = resolve(draft, FACTS, "predicted", settings["ranks"])
         assume(not why_unsupported(job))
         for name, content in export.files_of(job).items():
             (tmp_path / name).write_text(content)
         [draft] = api.draft_cases(Entry("x", "", {"model": "x"}), {}, {}, tmp_path / "accelerate.yaml")
-        back = plan.resolve(draft, FACTS, "predicted", draft.scenario.ranks)
+        back = resolve(draft, FACTS, "predicted", draft.scenario.ranks)
         own = {"ds": ["stage", "offload", "batch_size", "grad_accum", "grad_clip", "optimizer_kernel"], "ddp": []}
         keys = [
             "backend",
@@ -309,11 +313,11 @@ def test_export_then_import_returns_the_same_settings(tmp_path):
         ]
         assert {key: getattr(back, key) for key in keys} == {key: getattr(job, key) for key in keys}
         if job.backend == "ds":
-            assert deepspeed.to_config(back) == deepspeed.to_config(job)
+            assert deepspeed_export.to_config(back) == deepspeed_export.to_config(job)
         elif job.backend != "ddp" and job.stage:
             assert (back.replicas, back.fsdp) == (job.replicas, job.fsdp)
-        [draft] = plan.expand(yaml.safe_load((tmp_path / "scenario.yaml").read_text()), {}, {})
-        assert plan.resolve(draft, FACTS, "predicted", draft.scenario.ranks) == job
+        [draft] = expansion.expand(yaml.safe_load((tmp_path / "scenario.yaml").read_text()), {}, {})
+        assert resolve(draft, FACTS, "predicted", draft.scenario.ranks) == job
 
     round_trip()
 
@@ -324,7 +328,7 @@ def test_a_file_and_its_equivalents_run_and_agree(cpu, tmp_path):
     assert [row["case"] for row in result.rows()] == ["ds.json", "fsdp2 like ds.json"]
     assert_losses_agree(result)
     assert "No equivalent of reduce_bucket_size" in " ".join(repr(result).split())
-    assert measures.effective(result.record.cases[0])["max_live_parameters"] == 10**8
+    assert metrics.effective(result.record.cases[0])["max_live_parameters"] == 10**8
 
 
 def test_a_files_own_optimizer_and_schedule_are_used(cpu, tmp_path):
@@ -343,7 +347,7 @@ def test_a_files_own_optimizer_and_schedule_are_used(cpu, tmp_path):
     )
     result = cpu(model=SMALL, config=file, precision="fp32", vary={"driver": ["native", "accelerate", "trainer"]})
     assert_losses_agree(result)
-    assert {measures.effective(case)["scheduler"] for case in result.record.cases} == {"WarmupDecayLR"}
+    assert {metrics.effective(case)["scheduler"] for case in result.record.cases} == {"WarmupDecayLR"}
 
 
 def test_a_wrap_class_that_the_model_lacks_is_refused(cpu, tmp_path):
@@ -363,7 +367,7 @@ def test_nvme_offload_trains_in_the_users_folder_and_cleans_up(cpu, tmp_path):
     options = {"nvme_path": str(tmp_path), "deepspeed": small_buffers, "precision": "fp32", "steps": 1}
     result = cpu(backends=["ds"], vary={"offload": ["none", "nvme"]}, **options)
     assert_losses_agree(result)
-    assert measures.effective(result.record.cases[1])["offload"] == "nvme"
+    assert metrics.effective(result.record.cases[1])["offload"] == "nvme"
     assert not list(tmp_path.iterdir())
 
 

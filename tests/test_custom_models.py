@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardbench import UserError, measures
+from shardbench import UserError
+from shardbench.analysis import metrics
 from tests import custom_models
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, assert_losses_agree, by_case
 
@@ -116,5 +117,5 @@ def test_only_deferred_set_up_shrinks_as_ranks_grow(predict):
         assert peaks[f"{backend} init=deferred ranks=16"] < 0.8 * peaks[f"{backend} init=deferred ranks=4"]
         # An eager rank holds every weight once, however many ranks there are.
         assert peaks[f"{backend} init=eager ranks=16"] >= (2 if backend == "ds" else 4) * result.rows()[0]["parameters"]
-    engaged = [measures.effective(case)["zero_init"] for case in result.record.cases if case.backend == "ds"]
+    engaged = [metrics.effective(case)["zero_init"] for case in result.record.cases if case.backend == "ds"]
     assert engaged == [True, True, False, False]

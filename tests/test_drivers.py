@@ -1,6 +1,6 @@
 """The same workload through the real Accelerator and Trainer."""
 
-from shardbench import measures
+from shardbench.analysis import metrics
 from tests.conftest import SMALL, assert_all_ok, assert_losses_agree, statuses
 
 DRIVEN = ["ds", "fsdp", "fsdp2", "ddp"]
@@ -32,4 +32,4 @@ def test_the_drivers_take_their_cuda_paths(predict):
         model=SMALL, backends=DRIVEN, grad_accum=2, init="rank0", vary={"driver": ["accelerate", "trainer"]}
     )
     assert_all_ok(result)
-    assert [measures.effective(case)["backend"] for case in result.record.cases] == DRIVEN * 2
+    assert [metrics.effective(case)["backend"] for case in result.record.cases] == DRIVEN * 2

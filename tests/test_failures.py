@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 import shardbench
-from shardbench import collect, runner, store
-from shardbench.events import RankFiles, Reporter
+from shardbench.launcher import outcomes, runner
+from shardbench.schema import store
+from shardbench.schema.events import RankFiles, Reporter
 from tests.conftest import ROOT, SMALL, Bench, command, environment, statuses
 
 SMALL_MODEL = [f"--set=model.{key}={value}" for key, value in SMALL.items()]
@@ -63,7 +64,7 @@ def test_sigkill_is_out_of_memory_only_if_the_kernel_says_so(tmp_path):
     files = [RankFiles(tmp_path, rank) for rank in range(2)]
     Reporter(files[0]).emit("error", status="crashed", message="RuntimeError: Connection closed by peer")
     for oom_killed, status in ((True, "oom_host"), (False, "killed")):
-        launch = collect.collect(files, collect.Ending([1, -signal.SIGKILL], oom_killed))
+        launch = outcomes.collect(files, outcomes.Ending([1, -signal.SIGKILL], oom_killed))
         assert (launch.status, launch.failure.rank) == (status, 1)
 
 

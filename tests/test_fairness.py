@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardbench import measures
+from shardbench.analysis import metrics
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, assert_losses_agree, by_case, statuses
 
 
@@ -17,7 +17,7 @@ def test_agreement_on_three_ranks_with_accumulation_checkpointing_clipping_and_d
     result = cpu(model=SMALL, backends=ALL, precision="fp32", ranks=3, **options)
     assert_losses_agree(result)
     assert [row["first_grad_norm"] for row in result.rows()] == pytest.approx([0.5] * 5, rel=1e-3)
-    assert all(measures.effective(case)["recomputation"] for case in result.record.cases)
+    assert all(metrics.effective(case)["recomputation"] for case in result.record.cases)
 
 
 def test_offload_with_accumulation_agrees_and_labels_no_sync(cpu):
@@ -82,15 +82,15 @@ def test_skipped_fp16_steps_are_neither_warm_up_nor_timed(cpu):
     assert_losses_agree(result, within=2e-3)
     for case, row in zip(result.record.cases, result.rows(), strict=True):
         assert row["skipped_steps"] > 0
-        assert len(measures.losses(case.launches[0])) == 4
-        assert len(measures.timed_steps(case.launches[0])) == 2
+        assert len(metrics.losses(case.launches[0])) == 4
+        assert len(metrics.timed_steps(case.launches[0])) == 2
 
 
 def test_units_and_dtypes_are_read_from_the_live_objects(cpu):
     result = cpu(model=SMALL, backends=["fairscale", "fsdp", "fsdp2"], vary={"wrap": ["root", 5000]}, attention="eager")
     assert_all_ok(result)
     for case in result.record.cases:
-        facts = measures.effective(case)
+        facts = metrics.effective(case)
         assert (facts["compute_dtype"], facts["master_dtype"]) == ("bfloat16", "float32")
         assert (facts["optimizer"], facts["attention"]) == ("AdamW", "eager")
         # By size: the embedding, the head, and in each block the attention and three matrices; then the root.
@@ -100,4 +100,4 @@ def test_units_and_dtypes_are_read_from_the_live_objects(cpu):
 def test_raw_deepspeed_keys_relabel_the_case(cpu):
     result = cpu(model=SMALL, backends=["ds"], deepspeed={"zero_optimization": {"stage": 1}})
     assert_all_ok(result)
-    assert result.record.cases[0].settings["stage"] == measures.effective(result.record.cases[0])["stage"] == 1
+    assert result.record.cases[0].settings["stage"] == metrics.effective(result.record.cases[0])["stage"] == 1

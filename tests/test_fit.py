@@ -1,9 +1,11 @@
 """`fit`, on real predictions."""
 
 import shardbench
-from shardbench import fitting, plan, prepare, search
-from shardbench.catalog import find
-from shardbench.progress import Display
+from shardbench.commands.fit import command, search
+from shardbench.launcher import preflight
+from shardbench.launcher.progress import Display
+from shardbench.planning import expansion
+from shardbench.planning.catalog import find
 from shardbench.units import GIB, MIB
 
 MODEL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2, "num_attention_heads": 16}
@@ -20,9 +22,9 @@ def fit(predict, limit, **options):
 def test_the_search_finds_what_trying_everything_finds_in_a_quarter_of_the_runs(predict, tmp_path):
     predict.plant(None)
     entry, quiet = find("tiny"), Display(quiet=True)
-    [start] = plan.expand(entry.settings, WORK | {"backends": ["fsdp"]}, {})
-    [job] = prepare.jobs(predict.server, [start], "predicted", 3700 * MIB, tmp_path, quiet)
-    explorer, space = fitting.Explorer(predict.server, entry, start, job, quiet), search.space(job, "fsdp")
+    [start] = expansion.expand(entry.settings, WORK | {"backends": ["fsdp"]}, {})
+    [job] = preflight.jobs(predict.server, [start], "predicted", 3700 * MIB, tmp_path, quiet)
+    explorer, space = command.Explorer(predict.server, entry, start, job, quiet), search.space(job, "fsdp")
     known = search.Knowledge(job, 64 * GIB)
     [[found]] = explorer.drive(known, [search.cheapest(known, space)])
     assert 1 < len(known.tried) <= len(space) / 4

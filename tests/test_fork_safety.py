@@ -17,18 +17,20 @@ if torch.version.cuda:
 else:
     torch.cuda.is_available = torch.cuda.device_count = touched
 
-from shardbench import catalog, forks, launch, plan
-from shardbench.spec import ModelFacts
+from shardbench.launcher import fork_server, launch
+from shardbench.planning import catalog, expansion
+from shardbench.planning.resolve import resolve
+from shardbench.schema.job import ModelFacts
 
 class Server:
     def prepare(self, modules, variables):
-        for module in [*forks._PRELOADED, *modules]:
+        for module in [*fork_server._PRELOADED, *modules]:
             importlib.import_module(module)
 
 facts = ModelFacts(name="x", parameters=1, trainable_parameters=1, block_parameters=1, hidden_size=1)
 settings = {"backends": "ds,fairscale,fsdp,fsdp2,ddp", "lora": {}}
-drafts = plan.expand(catalog.find("tiny").settings, settings, {"driver": ["native", "trainer"]})
-jobs = [plan.resolve(draft, facts, "gpu", 2) for draft in drafts]
+drafts = expansion.expand(catalog.find("tiny").settings, settings, {"driver": ["native", "trainer"]})
+jobs = [resolve(draft, facts, "gpu", 2) for draft in drafts]
 launch.prepare(Server(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
 assert "fairscale" in sys.modules and not {"deepspeed", "bitsandbytes"} & set(sys.modules)
 """

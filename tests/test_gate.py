@@ -6,7 +6,8 @@ import numpy
 import pytest
 
 import shardbench
-from shardbench import UserError, gate
+from shardbench import UserError
+from shardbench.analysis import regression
 from tests.conftest import cli
 from tests.editing import saved, scaled, steady
 
@@ -24,7 +25,7 @@ def test_false_alarms_are_rare_and_a_slowdown_of_8_percent_is_caught():
 
     def verdicts(slowdown, cases):
         pairs = [(simulated_launches(random), simulated_launches(random, slowdown * (at == 0))) for at in range(cases)]
-        return [verdict for verdict, _ in gate.time_verdicts(pairs, gate.TIME_THRESHOLD)]
+        return [verdict for verdict, _ in regression.time_verdicts(pairs, regression.TIME_THRESHOLD)]
 
     assert sum("regressed" in verdicts(0, cases=4) for _ in range(trials)) < 0.01 * trials
     assert Counter(verdicts(0.08, cases=1)[0] for _ in range(trials))["regressed"] >= 0.95 * trials

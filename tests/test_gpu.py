@@ -4,10 +4,12 @@ import time
 
 import pytest
 
-from shardbench import measures, plan, prepare
-from shardbench.catalog import find
-from shardbench.launch import Running
-from shardbench.progress import Display
+from shardbench.analysis import metrics
+from shardbench.launcher import preflight
+from shardbench.launcher.launch import Running
+from shardbench.launcher.progress import Display
+from shardbench.planning import expansion
+from shardbench.planning.catalog import find
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, assert_losses_agree, by_case
 
 pytestmark = pytest.mark.gpu
@@ -70,12 +72,12 @@ def test_qlora(gpu):
 
 def test_two_ranks_agree(gpu, tmp_path):
     options = {"model": SMALL, "backends": ALL, "precision": "fp32", "warmup": 2, "steps": 2}
-    if len(prepare.devices(gpu.server)) > 1:
+    if len(preflight.devices(gpu.server)) > 1:
         assert_losses_agree(gpu(ranks=2, **options))
         return
     # NCCL refuses two ranks on one GPU. gloo can show that the maths is right, and nothing else.
-    drafts = plan.expand(find("tiny").settings, options | {"ranks": 1}, {})
-    jobs = prepare.jobs(gpu.server, drafts, "gpu", None, tmp_path, Display(quiet=True))
+    drafts = expansion.expand(find("tiny").settings, options | {"ranks": 1}, {})
+    jobs = preflight.jobs(gpu.server, drafts, "gpu", None, tmp_path, Display(quiet=True))
     gpu.plant({"name": "share_one_gpu"})
     losses = {}
     for job in jobs:
@@ -83,6 +85,6 @@ def test_two_ranks_agree(gpu, tmp_path):
         while not (launch := running.poll()):
             time.sleep(0.05)
         assert launch.status == "ok", launch.failure
-        losses[job.backend] = measures.losses(launch)
+        losses[job.backend] = metrics.losses(launch)
     for backend in SHARDED:
         assert losses[backend] == pytest.approx(losses["ddp"], abs=1e-4)

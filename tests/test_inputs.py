@@ -8,8 +8,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardbench import UserError, catalog, documents, modes, plan
-from shardbench.spec import ModelFacts, Scenario
+from shardbench import UserError, documents
+from shardbench.planning import catalog, expansion, flags, modes
+from shardbench.planning.resolve import resolve
+from shardbench.schema.job import ModelFacts
+from shardbench.schema.scenario import Scenario
 from shardbench.units import GIB, parse_bytes, parse_share
 
 CLEAN = """model: {model_type: llama, hidden_size: 64}
@@ -30,8 +33,8 @@ JSON_VALUES = st.recursive(
 def drafts_of(tmp_path, content, *assignments, vary=()):
     file = tmp_path / "scenario.yaml"
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    settings = plan.command_line_settings(assignments, None, None)
-    return plan.expand(catalog.find(str(file)).settings, settings, plan.parse_variations(vary))
+    settings = flags.command_line_settings(assignments, None, None)
+    return expansion.expand(catalog.find(str(file)).settings, settings, flags.parse_variations(vary))
 
 
 @pytest.mark.parametrize(
@@ -115,8 +118,8 @@ def test_named_cases_sit_between_the_scenario_and_the_command_line(tmp_path):
 def test_any_settings_are_accepted_or_refused_cleanly(settings):
     facts = ModelFacts(name="x", parameters=9, trainable_parameters=9, block_parameters=3, hidden_size=3)
     with contextlib.suppress(UserError):
-        for draft in plan.expand({"model": "x"} | settings, {}, {}):
-            assert plan.resolve(draft, facts, "cpu", 2).backend == draft.backend
+        for draft in expansion.expand({"model": "x"} | settings, {}, {}):
+            assert resolve(draft, facts, "cpu", 2).backend == draft.backend
 
 
 @given(st.text(alphabet="ab1e.-:[]{}\",'&*!#|>?%\\ \n\t", max_size=30), st.booleans())
@@ -133,7 +136,7 @@ def test_json_is_read_as_json_reads_it(value):
 def test_every_built_in_scenario_is_valid_and_described():
     for name, description in catalog.descriptions().items():
         assert description
-        assert plan.expand(catalog.find(name).settings, {}, {})
+        assert expansion.expand(catalog.find(name).settings, {}, {})
     assert not any("ranks" in catalog.find(name).settings for name in ("tiny", "gpt2", "codegen-2b", "llama-3-8b"))
 
 
@@ -165,14 +168,14 @@ def test_sizes_and_shares_need_their_units():
     ],
 )
 def test_auto_mode(parameters, ranks, gpus, mode, default_ranks):
-    drafts = plan.expand({"model": "x", "ranks": ranks, "backends": ["ds"]}, {}, {})
+    drafts = expansion.expand({"model": "x", "ranks": ranks, "backends": ["ds"]}, {}, {})
     facts = ModelFacts(name="x", parameters=parameters, trainable_parameters=1, block_parameters=1, hidden_size=1)
     assert modes.choose(drafts, [facts], gpus, has_limit=False)[0] == mode
     assert modes.ranks_for(drafts[0], mode, gpus) == default_ranks
 
 
 def test_a_mode_that_was_asked_for_is_never_replaced():
-    drafts = plan.expand({"model": "x", "ranks": 4}, {}, {})
+    drafts = expansion.expand({"model": "x", "ranks": 4}, {}, {})
     for mode, gpus in (("gpu", 0), ("emulated", 0), ("gpu", 2)):
         with pytest.raises(UserError, match=f"Mode {mode} needs"):
             modes.require(mode, drafts, gpus)

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 from shardbench import UserError
-from shardbench.worker.deferred import Recipe, Recorder
+from shardbench.worker.workload.deferred_init import Recipe, Recorder
 from tests.conftest import SMALL, assert_losses_agree
 
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from shardbench import measures, validation
+from shardbench.analysis import metrics
+from shardbench.commands import validate
 from shardbench.units import GIB
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, by_case, statuses
 from tests.editing import scaled
@@ -81,7 +82,7 @@ def test_data_dependent_routing_is_unsupported(predict):
 def test_cuda_kernels_are_followed(predict):
     tokens, heads, length = 2 * 1024, 4, 1024
     result = predict(backends=["fsdp2"], seq_len=length, vary={"attention": ["sdpa", "eager"], "dropout": [0, 0.1]})
-    held = {case.name: measures.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases}
+    held = {case.name: metrics.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases}
     assert held["fsdp2 attention=sdpa dropout=0.1"] == held["fsdp2 attention=sdpa dropout=0.0"]
     # In each of four layers, CUDA's dropout keeps a one-byte mask beside its output, which replaces its input.
     extra = held["fsdp2 attention=eager dropout=0.1"] - held["fsdp2 attention=eager dropout=0.0"]
@@ -91,7 +92,7 @@ def test_cuda_kernels_are_followed(predict):
 def test_autocast_follows_cudas_rules(predict):
     """On CUDA, but not on the CPU, pow runs in fp32; GPT-2's GELU has one, so what follows it is kept in fp32."""
     result = predict(model=TIED_GPT2, backends=["fsdp2", "ddp"], seq_len=512, dropout=0)
-    plain, autocast = (measures.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases)
+    plain, autocast = (metrics.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases)
     assert autocast > 1.4 * plain
 
 
@@ -135,14 +136,14 @@ def test_validation_reports_the_error_of_each_measured_case(predict):
     measured.cases[1].status = "interrupted"
     for case in measured.cases:
         case.mode = "emulated"
-    first, second = json.loads(validation.render(predicted, measured, "json"))
+    first, second = json.loads(validate.render(predicted, measured, "json"))
     assert first["error"] == pytest.approx(-0.2)
     assert (second["status"], second["error"]) == ("interrupted", None)
-    assert "Over 1 of 2 cases" in validation.render(predicted, measured, "table")
+    assert "Over 1 of 2 cases" in validate.render(predicted, measured, "table")
 
 
 def test_unsupported_settings_are_not_substituted(predict):
     result = predict(model=SMALL, backends=["ds", "fsdp"], optimizer_kernel="deepspeed", offload="optimizer")
     assert statuses(result) == {"ds": "ok", "fsdp": "unsupported"}
-    assert measures.effective(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
+    assert metrics.effective(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
     assert "only under ds" in by_case(result)["fsdp"]["reason"]

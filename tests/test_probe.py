@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardbench import measures
+from shardbench.analysis import metrics
 from tests.conftest import ALL, SHARDED
 
 # `tiny`: two embeddings, and four blocks of attention, a gated MLP and two norms, then a last norm.
@@ -20,34 +20,34 @@ def test_state_bytes_match_a_hand_count(tiny_fp32, backend):
     case = case_of(tiny_fp32, backend)
     assert case.job.facts["parameters"] == PARAMETERS
     share = 4 * PARAMETERS / (1 if backend == "ddp" else 2)
-    held = measures.anatomy(case).moments["before_update"]
+    held = metrics.anatomy(case).moments["before_update"]
     assert held["parameters"] == pytest.approx(share, rel=1e-3)
     assert held["gradients"] == pytest.approx(share, rel=1e-3)
     assert held["optimizer"] == pytest.approx(2 * share, rel=1e-3)
     assert sum(held.values()) == pytest.approx(4 * share, rel=0.02)
-    assert sum(measures.components(case).values()) == measures.training_peak(case) > 4 * share
+    assert sum(metrics.components(case).values()) == metrics.training_peak(case) > 4 * share
 
 
 @pytest.mark.parametrize("backend", SHARDED)
 def test_stage_3_frees_gathered_weights_after_forward(tiny_fp32, backend):
-    gathered = measures.anatomy(case_of(tiny_fp32, backend)).moments["after_forward"]["gathered"]
+    gathered = metrics.anatomy(case_of(tiny_fp32, backend)).moments["after_forward"]["gathered"]
     # The FSDPs keep their root; DeepSpeed has prefetched up to two blocks for backward.
     assert gathered <= 4 * (2.2 * BLOCK if backend == "ds" else EMBEDDINGS + 256)
 
 
 @pytest.mark.parametrize("backend", SHARDED)
 def test_no_rank_holds_the_whole_model_while_building(tiny_fp32, backend):
-    assert measures.phase_peaks(case_of(tiny_fp32, backend))["build"] < 0.8 * 4 * PARAMETERS
+    assert metrics.phase_peaks(case_of(tiny_fp32, backend))["build"] < 0.8 * 4 * PARAMETERS
 
 
 @pytest.mark.parametrize("backend", ALL)
 def test_memory_repeats_between_launches(tiny_fp32, backend):
-    first, second = (max(map(measures.rank_peak, launch.ranks)) for launch in case_of(tiny_fp32, backend).launches)
+    first, second = (max(map(metrics.rank_peak, launch.ranks)) for launch in case_of(tiny_fp32, backend).launches)
     assert first == pytest.approx(second, rel=0.01)
 
 
 def test_collectives_match_a_hand_count(tiny_fp32):
-    sent = measures.anatomy(case_of(tiny_fp32, "fsdp")).collectives
+    sent = metrics.anatomy(case_of(tiny_fp32, "fsdp")).collectives
     # Five units are gathered for forward, and the four blocks again for backward.
     assert (sent["all_gather"].count, sent["all_gather"].bytes) == (9, 4 * (PARAMETERS + 4 * BLOCK))
     assert (sent["reduce_scatter"].count, sent["reduce_scatter"].bytes) == (5, 4 * PARAMETERS)
@@ -55,7 +55,7 @@ def test_collectives_match_a_hand_count(tiny_fp32):
 
 def test_every_phase_is_read_and_timed_steps_are_not_tracked(tiny_fp32):
     case = case_of(tiny_fp32, "fsdp2")
-    assert list(measures.phase_peaks(case)) == ["build", "shard", "forward", "backward", "optimizer"]
+    assert list(metrics.phase_peaks(case)) == ["build", "shard", "forward", "backward", "optimizer"]
     timed = [step for step in case.launches[0].ranks[1].steps if step.timed]
     assert [step.phases["step"].peak_allocated_bytes for step in timed] == [None, None]
 

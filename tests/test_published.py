@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardbench import measures
+from shardbench.analysis import metrics
 
 MISTRAL = {
     "model": {"model_type": "mistral", "sliding_window": None},
@@ -34,7 +34,7 @@ ROWS = {
 def test_a_published_peak_is_predicted(predict, name):
     published, settings = ROWS[name]
     [case] = predict("llama-3-8b", **settings).record.cases
-    peak, formula = measures.training_peak(case), measures.effective(case).get("deepspeed_estimate_bytes")
+    peak, formula = metrics.training_peak(case), metrics.effective(case).get("deepspeed_estimate_bytes")
     print(
         f"\n{name}: {peak / 2**30:.2f} GiB, {peak / published - 1:+.1%}",
         formula and f"formula {formula / published - 1:+.1%}",

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardbench
-from shardbench import UserError, store
-from shardbench.record import Device, Run
+from shardbench import UserError
 from shardbench.report import bundle, conclusion, explain, frame, html, text
+from shardbench.schema import store
+from shardbench.schema.record import Device, Run
 from tests.conftest import ROOT, cli
 from tests.editing import edited, saved, scaled, steady
 from tests.test_inputs import JSON_VALUES

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from shardbench import measures
+from shardbench.analysis import metrics
 from shardbench.units import GIB
 from tests.conftest import SMALL, assert_all_ok, assert_losses_agree, by_case, statuses
 
@@ -23,8 +23,8 @@ def test_max_memory_covers_weights_only(predict):
     result = predict("max-memory", model={"num_layers": 4, "d_ff": 131072})
     assert statuses(result) == {"10 GiB each": "ok", "6 GiB each": "ok"}
     for case in result.record.cases[1:]:
-        assert len(measures.device_peaks(case)) == 2
-        assert measures.effective(case)["placed_bytes"]["0"] < 6 * GIB < measures.device_peaks(case)[0]
+        assert len(metrics.device_peaks(case)) == 2
+        assert metrics.effective(case)["placed_bytes"]["0"] < 6 * GIB < metrics.device_peaks(case)[0]
     assert "max_memory counts weights only" in result.explain()
 
 
@@ -65,5 +65,5 @@ def test_qlora_under_zero_3_with_offload_runs_through_trainer(cpu):
     model = SMALL | {"model_type": "llama", "num_attention_heads": 4}
     result = cpu("deferred-init", model=model, backends=["ds"], seq_len=16, deepspeed=small_buckets)
     assert_all_ok(result)
-    facts = measures.effective(result.record.cases[-1])
+    facts = metrics.effective(result.record.cases[-1])
     assert (facts["quantize"], facts["offload"], facts["zero_init"]) == ("nf4", "all", False)

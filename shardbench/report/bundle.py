@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardbench.files import write
-from shardbench.record import Run
 from shardbench.report import canvas, explain, figures, html, labels, plots, text
+from shardbench.schema.record import Run
 
 
 def _together(runs: Sequence[Run]) -> Run | None:

@@ -8,10 +8,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from shardbench.record import Run
 from shardbench.report import labels
 from shardbench.report.palette import FAILURE
 from shardbench.report.text import printable
+from shardbench.schema.record import Run
 
 
 class Chart(Figure):

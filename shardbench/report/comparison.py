@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardbench.gate import STEP_TIME, Finding, Judgement
-from shardbench.record import Run
+from shardbench.analysis.regression import STEP_TIME, Finding, Judgement
 from shardbench.report import frame, labels, text
 from shardbench.report.conclusion import join
 from shardbench.report.grid import Grid
+from shardbench.schema.record import Run
 from shardbench.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:

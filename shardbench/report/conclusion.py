@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from statistics import fmean
 
-from shardbench import measures, stats
+from shardbench.analysis import metrics, stats
 from shardbench.documents import flatten
-from shardbench.record import OUT_OF_MEMORY, Case, Run
+from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
 from shardbench.units import format_bytes, plural
 
 # Cases that differ in any of these do different work, and are never ranked against each other.
@@ -61,7 +61,7 @@ def join(names: Sequence[str]) -> str:
 
 
 def _memory(cases: Sequence[Case]) -> str:
-    peaks = {case.name: measures.training_peak(case) or 0 for case in cases}
+    peaks = {case.name: metrics.training_peak(case) or 0 for case in cases}
     least, most = min(peaks.values()), max(peaks.values())
     if len(cases) == 1:
         return f"{cases[0].name} needs {format_bytes(least)} a rank"
@@ -77,7 +77,7 @@ def _speed(cases: Sequence[Case]) -> str | None:
         return None
     if cases[0].mode != "gpu" or cases[0].ranks < 2:
         return "only two or more GPUs can rank their speed"
-    times = {case.name: measures.launch_times(case) for case in cases}
+    times = {case.name: metrics.launch_times(case) for case in cases}
     if min(map(len, times.values())) < 2:
         return "one launch is too few to rank their speed"
     fastest, *_, slowest = sorted(times, key=lambda name: fmean(times[name]))

@@ -7,10 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from shardbench import store
 from shardbench.errors import UserError
 from shardbench.files import write
 from shardbench.report import history, html
+from shardbench.schema import store
 
 _FILES_PER_TASK = 20
 # A result is tens of thousands of objects with no cycles; by default the collector would walk them again and again.

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardbench import measures
-from shardbench.record import OUT_OF_MEMORY, Case, Run
-from shardbench.report import advice, conclusion, labels, text
+from shardbench.analysis import advice, metrics
+from shardbench.report import conclusion, labels, text
 from shardbench.report.grid import Grid
+from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
 from shardbench.units import format_bytes, format_count, format_seconds
 
 # In the order in which they are stacked.
@@ -42,37 +42,37 @@ def _side_by_side(cases: list[Case], corner: str, column: Callable[[Case], dict[
 
 
 def _phases(case: Case) -> dict[str, str]:
-    peaks = {phase: format_bytes(size) for phase, size in measures.phase_peaks(case).items()}
+    peaks = {phase: format_bytes(size) for phase, size in metrics.phase_peaks(case).items()}
     return peaks | {
-        "set-up time": format_seconds(measures.phase_seconds(case, "build", "shard")),
-        "host, in set-up": format_bytes(measures.host_peak(case, lambda rank: rank.setup.values())),
-        "host, in training": format_bytes(measures.host_peak(case, measures.training_readings)),
-        "host, in checkpoints": format_bytes(measures.host_peak(case, measures.checkpoint_readings)),
+        "set-up time": format_seconds(metrics.phase_seconds(case, "build", "shard")),
+        "host, in set-up": format_bytes(metrics.host_peak(case, lambda rank: rank.setup.values())),
+        "host, in training": format_bytes(metrics.host_peak(case, metrics.training_readings)),
+        "host, in checkpoints": format_bytes(metrics.host_peak(case, metrics.checkpoint_readings)),
     }
 
 
 def _components(case: Case) -> dict[str, str]:
-    parts, traced = measures.components(case), measures.anatomy(case)
+    parts, traced = metrics.components(case), metrics.anatomy(case)
     sizes = {
         label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None)
         for role, label in COMPONENTS.items()
     }
     return sizes | {
-        "peak": format_bytes(measures.training_peak(case)),
+        "peak": format_bytes(metrics.training_peak(case)),
         "reached in": traced.peak_phase if traced else "-",
-        "DeepSpeed's estimate": format_bytes(measures.effective(case).get("deepspeed_estimate_bytes")),
+        "DeepSpeed's estimate": format_bytes(metrics.effective(case).get("deepspeed_estimate_bytes")),
     }
 
 
 def _ranks(case: Case) -> dict[str, str]:
     peaks: dict[int, int] = {}
-    for rank in measures.trusted_ranks(case):
-        peaks[rank.rank] = max(peaks.get(rank.rank, 0), measures.rank_peak(rank) or 0)
+    for rank in metrics.trusted_ranks(case):
+        peaks[rank.rank] = max(peaks.get(rank.rank, 0), metrics.rank_peak(rank) or 0)
     return {f"rank {rank}": format_bytes(peak) for rank, peak in peaks.items()}
 
 
 def _in_force(case: Case) -> dict[str, str]:
-    facts, traced = measures.effective(case), measures.anatomy(case)
+    facts, traced = metrics.effective(case), metrics.anatomy(case)
     values = {
         "stage": facts.get("stage"),
         "offload": facts.get("offload"),
@@ -98,7 +98,7 @@ def _in_force(case: Case) -> dict[str, str]:
 
 
 def _difference(case: Case, leanest: Case) -> str | None:
-    ours, theirs = measures.components(case), measures.components(leanest)
+    ours, theirs = metrics.components(case), metrics.components(leanest)
     extra = sum(ours.values()) - sum(theirs.values())
     if extra < 0.01 * sum(theirs.values()):
         return None
@@ -120,8 +120,8 @@ def _difference(case: Case, leanest: Case) -> str | None:
 
 def _differences(cases: list[Case]) -> list[str]:
     lines = []
-    for group in conclusion.by_work([case for case in cases if measures.components(case)]):
-        leanest = min(group, key=lambda case: measures.training_peak(case) or 0)
+    for group in conclusion.by_work([case for case in cases if metrics.components(case)]):
+        leanest = min(group, key=lambda case: metrics.training_peak(case) or 0)
         lines += [line for case in group if (line := _difference(case, leanest))]
     return lines
 
@@ -140,7 +140,7 @@ def _failures(run: Run) -> list[str]:
 
 
 def sections(run: Run) -> list[Section]:
-    cases = [case for case in run.cases if measures.training_peak(case)]
+    cases = [case for case in run.cases if metrics.training_peak(case)]
     found = [
         Section("What each peak consists of", _side_by_side(cases, "component", _components), []),
         Section("Peak by phase", _side_by_side(cases, "phase", _phases), []),

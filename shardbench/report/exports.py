@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from shardbench import __version__, measures
+from shardbench import __version__
+from shardbench.analysis import metrics
 from shardbench.errors import UserError
-from shardbench.record import Case, Run
 from shardbench.report import frame, labels
+from shardbench.schema.record import Case, Run
 from shardbench.units import MIB
 
 
@@ -80,7 +81,7 @@ def pytest_benchmark(runs: Sequence[Run]) -> str:
         }
         for run in runs
         for case in run.cases
-        if (times := measures.launch_times(case))
+        if (times := metrics.launch_times(case))
     ]
     if not benchmarks:
         raise UserError("pytest-benchmark's format holds times, and no case has any. Try --format github-benchmark.")

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from shardbench import measures
-from shardbench.plan import show
-from shardbench.record import Case, Run
+from shardbench.analysis import metrics
+from shardbench.documents import show
 from shardbench.report import canvas, frame, labels, plots
 from shardbench.report.explain import COMPONENTS
 from shardbench.report.palette import FAILURE, colour, component_colour
-from shardbench.store import slug
+from shardbench.schema.record import Case, Run
+from shardbench.schema.store import slug
 from shardbench.units import byte_unit, format_bytes
 
 _DASHES = ("-", "--", ":", "-.")
@@ -53,7 +53,7 @@ def _failed(run: Run) -> list[Case]:
 
 
 def components(run: Run) -> Figure | None:
-    parts = [measures.components(case) for case in run.cases]
+    parts = [metrics.components(case) for case in run.cases]
     if not any(parts):
         return None
     figure, [panel] = canvas.new_chart(run, plots.bar_height(run) + 0.7)
@@ -120,7 +120,7 @@ def timeline(run: Run) -> Figure | None:
     traces = [
         (traced.timeline, style)
         for case, style in zip(run.cases, _styles(run.cases), strict=True)
-        if (traced := measures.anatomy(case))
+        if (traced := metrics.anatomy(case))
     ]
     if not traces:
         return None
@@ -151,9 +151,9 @@ def timeline(run: Run) -> Figure | None:
 
 def losses(run: Run) -> Figure | None:
     curves = [
-        (measures.losses(launch), style)
+        (metrics.losses(launch), style)
         for case, style in zip(run.cases, _styles(run.cases), strict=True)
-        for launch in measures.completed(case)[:1]
+        for launch in metrics.completed(case)[:1]
     ]
     if not any(loss is not None for curve, _ in curves for loss in curve):
         return None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from shardbench import measures, stats
-from shardbench.gpus import peak_flops
-from shardbench.record import ROLES, Case, Run
+from shardbench.analysis import metrics, stats
+from shardbench.hardware.nvml import peak_flops
+from shardbench.schema.record import ROLES, Case, Run
 
 if TYPE_CHECKING:
     import pandas
@@ -22,13 +22,13 @@ def _utilisation(run: Run, case: Case, tokens_per_second: float | None) -> float
 
 
 def row(run: Run, case: Case) -> Row:
-    times = measures.launch_times(case)
+    times = metrics.launch_times(case)
     seconds, interval = fmean(times) if times else None, stats.mean_interval(times)
-    tokens_per_second = measures.tokens_per_step(case) / seconds if seconds else None
-    completed = measures.completed(case)
-    losses = (measures.losses(completed[0]) if completed else []) or [None]
-    traced, parts = measures.anatomy(case), measures.components(case)
-    checkpoints = [rank.checkpoint for rank in measures.trusted_ranks(case) if rank.checkpoint]
+    tokens_per_second = metrics.tokens_per_step(case) / seconds if seconds else None
+    completed = metrics.completed(case)
+    losses = (metrics.losses(completed[0]) if completed else []) or [None]
+    traced, parts = metrics.anatomy(case), metrics.components(case)
+    checkpoints = [rank.checkpoint for rank in metrics.trusted_ranks(case) if rank.checkpoint]
     values = {
         "case": case.name,
         "backend": case.backend,
@@ -37,10 +37,10 @@ def row(run: Run, case: Case) -> Row:
         "status": case.status,
         "reason": case.reason,
         "parameters": case.job.facts.get("parameters"),
-        "peak_allocated_bytes": measures.training_peak(case),
-        "peak_reserved_bytes": measures.training_peak(case, "peak_reserved_bytes"),
-        "setup_peak_bytes": measures.setup_peak(case),
-        "host_peak_bytes": measures.host_peak(case),
+        "peak_allocated_bytes": metrics.training_peak(case),
+        "peak_reserved_bytes": metrics.training_peak(case, "peak_reserved_bytes"),
+        "setup_peak_bytes": metrics.setup_peak(case),
+        "host_peak_bytes": metrics.host_peak(case),
         "step_seconds": seconds,
         "tokens_per_second": tokens_per_second,
         "first_loss": losses[0],
@@ -48,19 +48,19 @@ def row(run: Run, case: Case) -> Row:
         "step_seconds_low": interval and interval.low,
         "step_seconds_high": interval and interval.high,
         "mfu": _utilisation(run, case, tokens_per_second),
-        "first_grad_norm": measures.gradient_norm(completed[0]) if completed and losses[0] is not None else None,
-        "device_used_bytes": measures.training_peak(case, "device_used_bytes"),
-        "allocator_retries": measures.training_peak(case, "allocator_retries"),
-        "skipped_steps": measures.skipped_steps(case),
-        "setup_seconds": measures.phase_seconds(case, "build", "shard"),
-        "save_seconds": measures.phase_seconds(case, "save"),
-        "load_seconds": measures.phase_seconds(case, "load"),
+        "first_grad_norm": metrics.gradient_norm(completed[0]) if completed and losses[0] is not None else None,
+        "device_used_bytes": metrics.training_peak(case, "device_used_bytes"),
+        "allocator_retries": metrics.training_peak(case, "allocator_retries"),
+        "skipped_steps": metrics.skipped_steps(case),
+        "setup_seconds": metrics.phase_seconds(case, "build", "shard"),
+        "save_seconds": metrics.phase_seconds(case, "save"),
+        "load_seconds": metrics.phase_seconds(case, "load"),
         "checkpoint_bytes": max((saved.bytes for saved in checkpoints), default=None),
-        "checkpoint_peak_bytes": max(filter(None, map(measures.phase_peaks(case).get, ("save", "load"))), default=None)
+        "checkpoint_peak_bytes": max(filter(None, map(metrics.phase_peaks(case).get, ("save", "load"))), default=None)
         if checkpoints
         else None,
-        "checkpoint_host_peak_bytes": measures.host_peak(case, measures.checkpoint_readings) if checkpoints else None,
-        "fit": fit.verdict if (fit := measures.fit(case)) and measures.trusted(case) else None,
+        "checkpoint_host_peak_bytes": metrics.host_peak(case, metrics.checkpoint_readings) if checkpoints else None,
+        "fit": fit.verdict if (fit := metrics.fit(case)) and metrics.trusted(case) else None,
         "collectives": traced and sum(totals.count for totals in traced.collectives.values()),
         "collective_bytes": traced and sum(totals.bytes for totals in traced.collectives.values()),
         **{f"{role}_bytes": parts.get(role, 0) if parts else None for role in ROLES},

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardbench.record import Run
 from shardbench.report import frame, labels
+from shardbench.schema.record import Run
 from shardbench.units import format_bytes, format_count, format_seconds
 
 

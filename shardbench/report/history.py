@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from shardbench import gate
-from shardbench.record import Run
+from shardbench.analysis import regression
 from shardbench.report import labels
+from shardbench.schema.record import Run
 from shardbench.units import format_bytes, format_count, format_seconds, plural
 
-METRICS = ("peak memory", gate.STEP_TIME, "set-up peak", "host memory")
+METRICS = ("peak memory", regression.STEP_TIME, "set-up peak", "host memory")
 
 
 class Entry(NamedTuple):
@@ -25,11 +25,11 @@ class Entry(NamedTuple):
     tuning: str
     commit: str | None
     packages: dict[str, str]
-    cases: list[gate.Snapshot]
+    cases: list[regression.Snapshot]
 
 
 def entry(run: Run, page: str) -> Entry:
-    cases = [gate.snapshot(run, case) for case in run.cases]
+    cases = [regression.snapshot(run, case) for case in run.cases]
     facts = (run.scenario, run.description, run.started, labels.mode(run), labels.tuning(run), run.source.commit)
     return Entry(page, *facts, run.environment.packages, cases)
 
@@ -64,14 +64,14 @@ class Chart:
         return 1.1 * max((point.value or 0 for line in self.lines.values() for point in line.points), default=0)
 
     def show(self, value: float) -> str:
-        return format_seconds(value) if self.metric == gate.STEP_TIME else format_bytes(value)
+        return format_seconds(value) if self.metric == regression.STEP_TIME else format_bytes(value)
 
 
-def _value(case: gate.Snapshot, metric: str) -> float | None:
-    return case.memory[metric] if metric != gate.STEP_TIME else fmean(case.times) if case.times else None
+def _value(case: regression.Snapshot, metric: str) -> float | None:
+    return case.memory[metric] if metric != regression.STEP_TIME else fmean(case.times) if case.times else None
 
 
-def _caption(case: gate.Snapshot, runs: Sequence[Entry]) -> str:
+def _caption(case: regression.Snapshot, runs: Sequence[Entry]) -> str:
     workload = case.workload
     parts = [
         f"mode {workload['mode']}" + (f" ({workload['device']})" if workload["device"] else ""),
@@ -89,16 +89,16 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
     upgrades = {
         column: "; ".join(changed)
         for column in range(1, len(runs))
-        if (changed := gate.changes(runs[column - 1].packages, runs[column].packages))
+        if (changed := regression.changes(runs[column - 1].packages, runs[column].packages))
     }
     first, dates = runs[0], [run.started[:10] for run in runs]
     charts = [
         Chart(first.scenario, metric, first.mode, _caption(first.cases[0], runs), dates, upgrades) for metric in METRICS
     ]
-    previous: dict[str, gate.Snapshot] = {}
+    previous: dict[str, regression.Snapshot] = {}
     for column, run in enumerate(runs):
         pairs = [(previous[case.name], case) for case in run.cases if case.name in previous]
-        findings = gate.judge(pairs, gate.MEMORY_THRESHOLD, gate.TIME_THRESHOLD)
+        findings = regression.judge(pairs, regression.MEMORY_THRESHOLD, regression.TIME_THRESHOLD)
         worse = {(finding.case, finding.metric): finding for finding in findings if finding.verdict == "regressed"}
         regressions.setdefault(run.page, []).extend(f"{name} {metric}" for name, metric in worse)
         for case in run.cases:

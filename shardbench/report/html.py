@@ -7,9 +7,9 @@ from typing import Any
 
 import jinja2
 
-from shardbench import measures
-from shardbench.record import Run
+from shardbench.analysis import metrics
 from shardbench.report import conclusion, explain, grid, palette
+from shardbench.schema.record import Run
 from shardbench.units import format_bytes
 
 
@@ -32,7 +32,7 @@ def template(name: str) -> jinja2.Template:
 
 
 def _view(run: Run, figures: Mapping[str, bytes]) -> dict[str, Any]:
-    parts = [measures.components(case) for case in run.cases]
+    parts = [metrics.components(case) for case in run.cases]
     return {
         "run": run,
         "summary": grid.summary(run),

@@ -2,11 +2,10 @@
 
 import json
 
-from shardbench.documents import flatten
-from shardbench.plan import show
+from shardbench.documents import flatten, show
+from shardbench.interop.account import Account
 from shardbench.report import text
 from shardbench.report.grid import Grid
-from shardbench.translate.account import Account
 
 
 def render(account: Account, form: str) -> str:

@@ -1,7 +1,7 @@
 """The words that say what a figure is. Every table, plot and export takes them from here."""
 
-from shardbench import checks, measures
-from shardbench.record import Case, Run
+from shardbench.analysis import fairness, metrics
+from shardbench.schema.record import Case, Run
 from shardbench.units import format_bytes, format_count, format_seconds, plural
 
 MEMORY = {
@@ -54,12 +54,12 @@ def workload(run: Run) -> str:
 
 
 def _case_notes(case: Case) -> list[str]:
-    facts, settings = measures.effective(case), case.settings
+    facts, settings = metrics.effective(case), case.settings
     notes = case.notes + [note for launch in case.launches for note in launch.notes]
     notes += [note for launch in case.launches for rank in launch.ranks for note in rank.notes]
-    if not measures.trusted(case):
+    if not metrics.trusted(case):
         return notes
-    for number, peak in enumerate(measures.device_peaks(case)):
+    for number, peak in enumerate(metrics.device_peaks(case)):
         limit, placed = case.job.max_memory.get(str(number)), facts.get("placed_bytes", {}).get(str(number), 0)
         notes.append(
             f"GPU {number}: limit {format_bytes(limit)}, weights {format_bytes(placed)}, "
@@ -71,8 +71,8 @@ def _case_notes(case: Case) -> list[str]:
         )
     if facts.get("zero_init") is False and facts.get("stage") == 3:
         notes.append(f"zero.Init did not engage, because {facts.get('why_no_zero_init')}.")
-    if saved := next((rank.checkpoint for rank in measures.trusted_ranks(case)), None):
-        times = [format_seconds(measures.phase_seconds(case, phase)) for phase in ("save", "load")]
+    if saved := next((rank.checkpoint for rank in metrics.trusted_ranks(case)), None):
+        times = [format_seconds(metrics.phase_seconds(case, phase)) for phase in ("save", "load")]
         notes.append(
             f"A {settings.get('checkpoint')} checkpoint of {format_bytes(saved.bytes)}: "
             f"saved in {times[0]}, loaded in {times[1]}, and verified."
@@ -85,11 +85,11 @@ def _case_notes(case: Case) -> list[str]:
         notes.append("On CPU ranks, offloaded tensors stay in the count; --mode predicted shows what offload saves.")
     if case.backend == "ds" and settings.get("wrap", "block") != "block":
         notes.append("wrap does not apply: DeepSpeed shards tensor by tensor.")
-    if skipped := measures.skipped_steps(case):
+    if skipped := metrics.skipped_steps(case):
         notes.append(f"{plural(skipped, 'step')} overflowed; skipped steps are not timed.")
-    if measures.training_peak(case, "allocator_retries"):
+    if metrics.training_peak(case, "allocator_retries"):
         notes.append("The allocator ran full and flushed its cache, which slows steps.")
-    if case.mode != "cpu" and measures.is_unsteady(case):
+    if case.mode != "cpu" and metrics.is_unsteady(case):
         notes.append("Step times stall or drift within launches; try more warmup and steps.")
     return notes
 
@@ -104,7 +104,7 @@ def notes(run: Run) -> list[str]:
     lines = [
         note if len(names) == len(run.cases) > 1 else f"{', '.join(names)}: {note}" for note, names in concerned.items()
     ]
-    groups = checks.peers(run.cases)
+    groups = fairness.peers(run.cases)
     if alone := [name for name, group in groups.items() if not group]:
         lines.append(f"No other case does the same maths as {', '.join(alone)}, so those losses are not cross-checked.")
     if len(alone) < len(groups):

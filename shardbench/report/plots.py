@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from shardbench.files import write
-from shardbench.record import Run
 from shardbench.report import canvas, frame, labels
 from shardbench.report.palette import colour
+from shardbench.schema.record import Run
 from shardbench.units import byte_unit, format_bytes, format_seconds
 
 

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardbench.record import Run
 from shardbench.report import conclusion, frame
 from shardbench.report.grid import Grid, summary
+from shardbench.schema.record import Run
 
 WIDTH = 100
 _MIN_TEXT_WIDTH = 12

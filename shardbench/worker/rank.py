@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from shardbench.backends.registry import backend_module, worker_module
 from shardbench.errors import Unsupported, UserError
-from shardbench.events import RankFiles, Reporter
-from shardbench.record import Status
-from shardbench.spec import Job
-from shardbench.support import backend_module, worker_module
-from shardbench.worker.blueprint import load_adapters
-from shardbench.worker.probe import Probe
-from shardbench.worker.workload import Workload
+from shardbench.schema.events import RankFiles, Reporter
+from shardbench.schema.job import Job
+from shardbench.schema.record import Status
+from shardbench.worker.probe.probe import Probe
+from shardbench.worker.workload.blueprint import load_adapters
+from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import enter_world
 
 # Libraries outside torch's allocator report exhaustion as a plain RuntimeError.

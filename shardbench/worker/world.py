@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from shardbench.errors import Unsupported
-from shardbench.spec import Job
-from shardbench.worker import cpu_standins, lone_group
-from shardbench.worker.meters import CudaMeter, Meter, TensorMeter
-from shardbench.worker.tracing import cuda_kernels, cuda_stub
-from shardbench.worker.tracing.device import DeviceLedger, PredictedMeter
-from shardbench.worker.tracing.hollow import HollowTracker
-from shardbench.worker.tracing.placement import Placement
-from shardbench.worker.tracker import Tracker
+from shardbench.schema.job import Job
+from shardbench.worker.patches import cpu, fake_process_group
+from shardbench.worker.prediction import cuda_kernels, cuda_stub
+from shardbench.worker.prediction.device import DeviceLedger, PredictedMeter
+from shardbench.worker.prediction.fake_tensors import HollowTracker
+from shardbench.worker.prediction.placement import Placement
+from shardbench.worker.probe.meters import CudaMeter, Meter, TensorMeter
+from shardbench.worker.probe.tracker import Tracker
 
 # The launcher notices silence much sooner, and knows whom to blame.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
@@ -65,7 +65,7 @@ def claim_gpu() -> torch.device:
 
 
 def _cpu_world(job: Job, rendezvous: str) -> World:
-    cpu_standins.install()
+    cpu.install()
     tracker = Tracker("cpu")
     return World(*join_group("gloo", rendezvous), torch.device("cpu"), TensorMeter(tracker.ledger), tracker)
 
@@ -80,7 +80,7 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
     if job.compute_dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Unsupported(f"{torch.cuda.get_device_name()} has no bf16 arithmetic; try precision=fp16.")
     if job.mode == "emulated":
-        lone_group.join(job.ranks)
+        fake_process_group.join(job.ranks)
     else:
         join_group("cuda:nccl,cpu:gloo" if _needs_host_collectives(job) else "nccl", rendezvous)
     gpus = range(job.gpus_per_process) if job.backend == "device-map" else [device.index]
@@ -92,7 +92,7 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
 def _predicted_world(job: Job, rendezvous: str) -> World:
     if job.attention not in (None, "eager", "sdpa"):
         raise Unsupported(f"{job.attention} cannot be traced; attention=sdpa keeps nearly the same tensors.")
-    lone_group.join(job.ranks)
+    fake_process_group.join(job.ranks)
     ledger = DeviceLedger(job)
     tracker = HollowTracker(ledger, _needs_host_collectives(job))
     if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):

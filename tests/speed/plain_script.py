@@ -34,7 +34,7 @@ if backend == "ds":
 elif backend == "fairscale":
     from fairscale.nn import FullyShardedDataParallel
 
-    from shardbench.worker.cpu_standins import install_for_fairscale
+    from shardbench.worker.patches.cpu import install_for_fairscale
 
     install_for_fairscale(FullyShardedDataParallel)
     options = {"compute_device": torch.device("cpu"), "bucket_cap_mb": 0}

@@ -13,8 +13,8 @@ from statistics import fmean, median
 import pytest
 
 import shardbench
+from shardbench.interop import importer
 from shardbench.report import bundle, dashboard
-from shardbench.translate import importer
 from tests.conftest import ALL, assert_all_ok, cli, environment
 from tests.editing import saved, scaled
 from tests.test_configs import ZERO3, written

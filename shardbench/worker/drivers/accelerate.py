@@ -6,12 +6,12 @@ from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwar
 from accelerate.utils import DummyOptim, DummyScheduler, GradientAccumulationPlugin
 from torch import Tensor
 
-from shardbench.spec import Job
-from shardbench.translate.deepspeed import to_config
-from shardbench.worker.backends import ddp
-from shardbench.worker.backends.base import Pacer
+from shardbench.interop.deepspeed_export import to_config
+from shardbench.schema.job import Job
 from shardbench.worker.drivers import common
-from shardbench.worker.workload import Workload
+from shardbench.worker.engines import ddp
+from shardbench.worker.engines.base import Pacer
+from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
 

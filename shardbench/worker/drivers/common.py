@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardbench.backends.registry import backend_module
 from shardbench.errors import Unsupported
-from shardbench.spec import Job
-from shardbench.support import backend_module
-from shardbench.translate import accelerate, deepspeed
-from shardbench.worker import cpu_standins
-from shardbench.worker.backends.base import Engine
-from shardbench.worker.workload import HOST, Workload
+from shardbench.interop import accelerate_export, deepspeed_export
+from shardbench.schema.job import Job
+from shardbench.worker.engines.base import Engine
+from shardbench.worker.patches import cpu
+from shardbench.worker.workload.workload import HOST, Workload
 from shardbench.worker.world import World
 
 _FSDPS = ("fsdp", "fsdp2")
@@ -22,7 +22,7 @@ _FSDPS = ("fsdp", "fsdp2")
 def configure(job: Job, world: World) -> list[str]:
     """Set the variables that `accelerate launch` would set for the exported config. Returns notes for the result."""
     # Checkpointing stays the model's own, as under every other driver.
-    config = accelerate.to_config(job.model_copy(update={"activation_checkpointing": False}))
+    config = accelerate_export.to_config(job.model_copy(update={"activation_checkpointing": False}))
     variables = {
         key.upper(): str(value)
         for block in ("fsdp_config", "parallelism_config")
@@ -41,7 +41,7 @@ def configure(job: Job, world: World) -> list[str]:
         raise Unsupported("accelerate has no fp16 on a CPU; try precision=bf16, or --mode predicted.")
     if job.backend == "fsdp" and job.init == "rank0":
         raise Unsupported("accelerate loads FSDP1 from rank 0 only on GPUs; try init=deferred.")
-    cpu_standins.install_for_accelerate()
+    cpu.install_for_accelerate()
     return ["accelerate would not distribute on a CPU, so it was told to treat these ranks as GPUs."]
 
 
@@ -79,7 +79,7 @@ class DriverEngine(Engine):
             if any(sum(weight.numel() for weight in stack.parameters()) > job.wrap for stack in stacks):
                 raise Unsupported("accelerate's size policy picks a ModuleList, which FSDP2 refuses; try wrap=block.")
         if job.backend == "ds":
-            self.facts = self._backend.build(job, workload, deepspeed.to_config(job))
+            self.facts = self._backend.build(job, workload, deepspeed_export.to_config(job))
         elif job.backend == "ddp" or job.init == "eager":
             workload.fill(workload.model)
         elif job.init == "rank0":

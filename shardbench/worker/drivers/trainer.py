@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardbench.documents import flatten
-from shardbench.spec import WEIGHT_DECAY, Job
-from shardbench.translate.deepspeed import to_config
-from shardbench.worker.backends import ddp
-from shardbench.worker.backends.base import Pacer
+from shardbench.interop.deepspeed_export import to_config
+from shardbench.schema.job import WEIGHT_DECAY, Job
 from shardbench.worker.drivers import common
-from shardbench.worker.workload import Workload
+from shardbench.worker.engines import ddp
+from shardbench.worker.engines.base import Pacer
+from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
 # The probe stops the run long before this.

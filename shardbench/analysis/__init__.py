@@ -1,0 +1,1 @@
+"""Everything that is derived from a stored result: figures, checks, regressions and advice."""

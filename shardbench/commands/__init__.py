@@ -1,0 +1,1 @@
+"""One module per command. The command line and the Python interface both call these."""

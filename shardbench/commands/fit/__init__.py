@@ -1,0 +1,1 @@
+"""`shardbench fit`: search for the best setup that fits a GPU."""

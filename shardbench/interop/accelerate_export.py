@@ -1,0 +1,60 @@
+"""Write a job as an accelerate config."""
+
+from typing import Any
+
+from shardbench.schema.job import Job
+
+# In the order of accelerate's integer codes, each with its stage and whether it shards within a node only.
+STRATEGIES = {
+    "FULL_SHARD": (3, False),
+    "SHARD_GRAD_OP": (2, False),
+    "NO_SHARD": (0, False),
+    "HYBRID_SHARD": (3, True),
+    "HYBRID_SHARD_ZERO2": (2, True),
+}
+
+
+def _fsdp_config(job: Job) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        "version": 2 if job.backend == "fsdp2" else 1,
+        "offload_params": job.offload != "none",
+        "auto_wrap_policy": {"block": "TRANSFORMER_BASED_WRAP", "root": "NO_WRAP"}.get(
+            str(job.wrap), "SIZE_BASED_WRAP"
+        ),
+        "activation_checkpointing": job.activation_checkpointing,
+        "cpu_ram_efficient_loading": job.init == "rank0",
+    }
+    if isinstance(job.wrap, int):
+        keys["min_num_params"] = job.wrap
+    elif job.wrap == "block" and job.block_class:
+        keys["transformer_layer_cls_to_wrap"] = ",".join(job.block_class)
+    if job.backend == "fsdp2":
+        keys["reshard_after_forward"] = job.stage == 3
+    else:
+        wanted = (job.stage if job.stage != 1 else 2, job.replicas > 1 and job.stage > 0)
+        keys["sharding_strategy"] = next(name for name, meaning in STRATEGIES.items() if meaning == wanted)
+        keys["sync_module_states"] = job.init == "rank0"
+        keys |= job.fsdp.model_dump()
+    return {f"fsdp_{key}": value for key, value in keys.items()}
+
+
+def to_config(job: Job, deepspeed_file: str = "ds_config.json") -> dict[str, Any]:
+    """fairscale, which accelerate does not have, gets FSDP1."""
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": {"ds": "DEEPSPEED", "ddp": "MULTI_GPU"}.get(job.backend, "FSDP"),
+        "num_processes": job.ranks,
+        "num_machines": job.nodes,
+    }
+    if job.backend == "ds":
+        # accelerate refuses mixed_precision beside a DeepSpeed file, which decides it.
+        return config | {
+            "deepspeed_config": {"deepspeed_config_file": deepspeed_file, "zero3_init_flag": job.init != "eager"}
+        }
+    config["mixed_precision"] = job.precision if job.precision in ("bf16", "fp16") else "no"
+    if job.backend != "ddp":
+        config["fsdp_config"] = _fsdp_config(job)
+    if job.backend == "fsdp2" and job.replicas > 1:
+        sizes = {"dp_replicate_size": job.replicas, "dp_shard_size": job.ranks // job.replicas}
+        config["parallelism_config"] = {f"parallelism_config_{key}": size for key, size in sizes.items()}
+    return config

@@ -1,0 +1,148 @@
+"""The one translation between scenario keys and a DeepSpeed config, in both directions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardbench.documents import flatten, merge, nest
+from shardbench.errors import UserError
+from shardbench.schema.job import WEIGHT_DECAY, Job
+
+ZERO = "zero_optimization"
+DEFAULT_MAX_LIVE_PARAMETERS = 10**9
+_OFFLOAD_BLOCKS = ("offload_optimizer", "offload_param")
+PLAIN_KEYS = {
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "gradient_accumulation_steps": "grad_accum",
+    "gradient_clipping": "grad_clip",
+    "optimizer.params.lr": "learning_rate",
+    f"{ZERO}.stage": "stage",
+}
+# What transformers makes of "auto". DeepSpeed's own defaults ignore the model's size.
+_SCALED_SIZES: dict[str, Callable[[Job], Any]] = {
+    f"{ZERO}.reduce_bucket_size": lambda job: job.facts.hidden_size**2,
+    f"{ZERO}.stage3_prefetch_bucket_size": lambda job: int(0.9 * job.facts.hidden_size**2),
+    f"{ZERO}.stage3_param_persistence_threshold": lambda job: 10 * job.facts.hidden_size,
+}
+
+
+def offload_devices(offload: str) -> tuple[str, str]:
+    """Where the optimizer and the parameters go."""
+    return {"optimizer": ("cpu", "none"), "all": ("cpu", "cpu"), "nvme": ("nvme", "nvme")}.get(
+        offload, ("none", "none")
+    )
+
+
+def _work(job: Job) -> dict[str, Any]:
+    """The keys that decide the maths. They are always written, because DeepSpeed's defaults would change it."""
+    zero: dict[str, Any] = {"stage": job.stage}
+    for block, device in zip(_OFFLOAD_BLOCKS, offload_devices(job.offload), strict=True):
+        if device != "none":
+            zero[block] = {"device": device} | ({"nvme_path": job.nvme_path} if device == "nvme" else {})
+    config: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": job.batch_size,
+        "gradient_accumulation_steps": job.grad_accum,
+        "gradient_clipping": job.grad_clip or 0.0,
+        "bf16": {"enabled": job.compute_dtype == "bfloat16"},
+        "fp16": {"enabled": job.precision == "fp16"},
+        ZERO: zero,
+    }
+    if job.optimizer != "adamw":
+        config["zero_allow_untested_optimizer"] = True
+    if job.checkpoint == "gathered" and job.stage == 3:
+        # Without it, save_16bit_model writes nothing.
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    if job.precision == "pure-bf16":
+        config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+    if job.optimizer_kernel == "deepspeed" and "optimizer.type" not in flatten(job.deepspeed):
+        config["optimizer"] = {"type": "AdamW", "params": {"lr": job.learning_rate, "weight_decay": WEIGHT_DECAY}}
+    elif job.optimizer_kernel != "deepspeed" and job.offload != "none":
+        config["zero_force_ds_cpu_optimizer"] = False
+    return config
+
+
+def _matched(job: Job) -> dict[str, Any]:
+    zero = {
+        key.removeprefix(f"{ZERO}."): size(job)
+        for key, size in _SCALED_SIZES.items()
+        if job.stage == 3 or "stage3" not in key
+    }
+    if job.stage == 3:
+        # With any reuse distance, the last layers stay gathered after forward.
+        zero["stage3_max_reuse_distance"] = 0
+        # The prefetcher runs ahead into backward until it meets this cap. The FSDPs hold two blocks.
+        zero["stage3_max_live_parameters"] = min(2 * job.facts.block_parameters, DEFAULT_MAX_LIVE_PARAMETERS)
+    config: dict[str, Any] = {
+        ZERO: zero,
+        # It synchronises the device twice a step.
+        "timers": {"throughput": {"enabled": False}},
+    }
+    if job.precision == "fp16":
+        # The other backends move the scale as torch's GradScaler does.
+        config["fp16"] = {"hysteresis": 1, "loss_scale_window": 2000}
+    if job.precision != "fp32":
+        # The other backends compute every layer in 16 bits.
+        config["data_types"] = {"keep_in_fp32_modules": []}
+    return config
+
+
+# Each key that may say "auto", with what transformers' Trainer would put there.
+AUTO_KEYS: dict[str, Callable[[Job], Any]] = _SCALED_SIZES | {
+    "train_micro_batch_size_per_gpu": lambda job: job.batch_size,
+    "gradient_accumulation_steps": lambda job: job.grad_accum,
+    "train_batch_size": lambda job: job.batch_size * job.grad_accum * job.ranks,
+    "gradient_clipping": lambda job: job.grad_clip or 0.0,
+    "bf16.enabled": lambda job: job.compute_dtype == "bfloat16",
+    "fp16.enabled": lambda job: job.precision == "fp16",
+    "optimizer.params.lr": lambda job: job.learning_rate,
+    "optimizer.params.betas": lambda job: [0.9, 0.999],
+    "optimizer.params.eps": lambda job: 1e-8,
+    "optimizer.params.weight_decay": lambda job: WEIGHT_DECAY,
+    "scheduler.params.warmup_min_lr": lambda job: 0,
+    "scheduler.params.warmup_max_lr": lambda job: job.learning_rate,
+    # Trainer's default is 0, which DeepSpeed refuses.
+    "scheduler.params.warmup_num_steps": lambda job: 1,
+    # Room for skipped and traced steps.
+    "scheduler.params.total_num_steps": lambda job: job.warmup + job.steps + 1000,
+}
+
+
+def to_config(job: Job) -> dict[str, Any]:
+    config = merge(_work(job), _matched(job)) if job.tuning == "matched" else _work(job)
+    config = merge(config, job.deepspeed)
+    for key, value in flatten(config).items():
+        if value == "auto" and key in AUTO_KEYS:
+            config = merge(config, nest(key, AUTO_KEYS[key](job)))
+    if not all(isinstance(config[block], dict) for block in (ZERO, "bf16", "fp16")):
+        raise UserError(
+            f"deepspeed.{ZERO}, deepspeed.bf16 and deepspeed.fp16 are blocks of keys. Set a key inside one."
+        )
+    # An offload block can be left without a device when the offload key overrides a file.
+    for block in _OFFLOAD_BLOCKS:
+        if isinstance(offload := config[ZERO].get(block), dict) and "device" not in offload:
+            del config[ZERO][block]
+    return config
+
+
+def to_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The scenario keys that a config decides."""
+    flat = flatten(config)
+    settings = {name: flat[key] for key, name in PLAIN_KEYS.items() if flat.get(key, "auto") != "auto"}
+    if "grad_clip" in settings:
+        settings["grad_clip"] = settings["grad_clip"] or None
+    bf16, fp16 = (flat.get(f"{name}.enabled") for name in ("bf16", "fp16"))
+    if bf16 is True and fp16 is True:
+        raise UserError("DeepSpeed's keys leave both bf16 and fp16 enabled. Choose one, or use the precision key.")
+    if bf16 is True:
+        settings["precision"] = "pure-bf16" if flat.get("bf16.bf16_master_weights_and_grads") is True else "bf16"
+    elif fp16 is True or (False in (bf16, fp16) and "auto" not in (bf16, fp16)):
+        settings["precision"] = "fp16" if fp16 else "fp32"
+    optimizer, parameters = devices = [
+        str(flat.get(f"{ZERO}.{block}.device", "auto")).lower() for block in _OFFLOAD_BLOCKS
+    ]
+    if "nvme" in devices:
+        settings["offload"] = "nvme"
+    elif devices != ["auto", "auto"]:
+        settings["offload"] = "all" if parameters == "cpu" else "optimizer" if optimizer == "cpu" else "none"
+    if "optimizer.type" in flat:
+        settings["optimizer_kernel"] = "foreach" if flat.get("optimizer.params.torch_adam") is True else "deepspeed"
+    return settings

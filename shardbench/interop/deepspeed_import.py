@@ -1,0 +1,228 @@
+"""Read a user's DeepSpeed config, and account for each of its keys."""
+
+from typing import Any
+
+from shardbench.documents import flatten, merge, nest
+from shardbench.errors import UserError, closest
+from shardbench.interop import deepspeed_export, deepspeed_schema
+from shardbench.interop.account import Account, Fate
+from shardbench.interop.deepspeed_export import ZERO
+
+_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_BLOCKS = {
+    ZERO,
+    "fp16",
+    "bf16",
+    "optimizer",
+    "scheduler",
+    "data_types",
+    "aio",
+    "timers",
+    "comms_logger",
+    "torch_autocast",
+}
+# Only these reach DeepSpeed. Others may hold paths and addresses, which an imported file does not get to choose.
+_PASSED = _BLOCKS | {
+    "communication_data_type",
+    "disable_allgather",
+    "disable_python_gc",
+    "dump_state",
+    "gradient_allreduce_op",
+    "gradient_clipping",
+    "gradient_predivide_factor",
+    "log_level",
+    "memory_breakdown",
+    "prescale_gradients",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    _TOTAL,
+    _MICRO,
+    _ACCUMULATION,
+}
+_REPORTERS = {"autotuning", "comet", "csv_monitor", "datastates_ckpt", "flops_profiler", "tensorboard", "wandb"}
+_OUTSIDE_THE_STEP = {"checkpoint", "data_efficiency", "dataloader_drop_last", "hybrid_engine", "pipeline"}
+_OTHER_LAYOUTS = {"tensor_parallel": "autotp_size", "expert_parallel": "autoep_size"}
+_INERT = {
+    "activation_checkpointing": "configures DeepSpeed's own checkpoint function, which transformers models do not call",
+    "compile": "acts only in a script that calls engine.compile()",
+}
+TOP_LEVEL_KEYS = {
+    *_PASSED,
+    *_REPORTERS,
+    *_OUTSIDE_THE_STEP,
+    *_OTHER_LAYOUTS,
+    *_INERT,
+    "sequence_parallel_size",
+    "bfloat16",
+}
+_OLD_SPELLINGS = {
+    f"{ZERO}.cpu_offload": f"{ZERO}.offload_optimizer.device",
+    f"{ZERO}.cpu_offload_param": f"{ZERO}.offload_param.device",
+}
+_DEVICES = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
+# The keys that become scenario keys, so that the command line can override them.
+_AS_SETTINGS = (
+    deepspeed_export.PLAIN_KEYS
+    | {"fp16.enabled": "precision", "bf16.enabled": "precision"}
+    | dict.fromkeys(_DEVICES, "offload")
+)
+
+
+def _unknown_in_strict_block(account: Account, key: str) -> bool:
+    for block, known in sorted(deepspeed_schema.installed().strict_blocks.items(), reverse=True):
+        if key.startswith(f"{block}."):
+            name = key.removeprefix(f"{block}.").partition(".")[0]
+            if name not in known:
+                match = closest(name, known)
+                if match:
+                    account.reject(key, "misspelt", f"DeepSpeed rejects it; the likely spelling is {match}")
+                else:
+                    account.reject(key, "removed", "the installed DeepSpeed has no such key, and rejects it")
+            return name not in known
+    return False
+
+
+def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
+    """Whether the key goes on to DeepSpeed. If not, its fate is noted."""
+    top, _, rest = key.partition(".")
+    schema = deepspeed_schema.installed()
+    if top in schema.removed or key in schema.removed:
+        account.reject(key, "removed", "the installed DeepSpeed no longer has this, and rejects it")
+    elif _unknown_in_strict_block(account, key):
+        pass
+    elif top in _BLOCKS and not rest and value not in ({}, None):
+        account.reject(key, "rejected", "it must be a block of keys")
+    elif top in _INERT:
+        account.note(key, "inert", _INERT[top])
+    elif top in _REPORTERS:
+        account.note(key, "no equivalent", "not used, as it reports to a path or a service")
+    elif top in _OUTSIDE_THE_STEP:
+        account.note(key, "inert", "plays no part in a training step here")
+    elif top in _OTHER_LAYOUTS or top == "sequence_parallel_size":
+        splits = rest == _OTHER_LAYOUTS.get(top, "") and isinstance(value, int) and value > 1
+        (account.reject if splits else account.note)(key, "no equivalent", "shardbench measures data parallelism only")
+    elif top not in _PASSED:
+        match = closest(top, TOP_LEVEL_KEYS)
+        hint = f"; the likely spelling is {match}" if match else ""
+        account.note(key, "misspelt" if match else "inert", f"DeepSpeed ignores it{hint}")
+    elif key.endswith("nvme_path"):
+        account.note(key, "inert", "a file's paths are never used; for NVMe offload, give --set nvme_path=DIR")
+    elif isinstance(stage, int) and stage < 3 and rest.startswith(("offload_param", "stage3_")):
+        account.note(key, "inert", f"valid only at stage 3, and the stage is {stage}")
+    elif stage == 0 and rest.startswith("offload_optimizer"):
+        account.note(key, "inert", "valid only from stage 1")
+    elif value in ({}, None):
+        account.note(key, "inert", "empty")
+    elif value == "auto" and key not in deepspeed_export.AUTO_KEYS:
+        account.note(key, "resolved", "left to the scenario, or to DeepSpeed's default")
+    else:
+        return True
+    return False
+
+
+def _canonical(account: Account, key: str, value: Any) -> Any:
+    schema = deepspeed_schema.installed()
+    choices = {"optimizer.type": schema.optimizers, "scheduler.type": schema.schedulers}
+    choices |= {device: {"none", "cpu", "nvme"} for device in _DEVICES}
+    if not choices.get(key):
+        return value.lower() if isinstance(value, str) and key.startswith(("data_types", "communication")) else value
+    word = "none" if value is False else str(value).lower()
+    match = next((choice for choice in choices[key] if choice.lower() == word), None)
+    # DeepSpeed also takes any optimizer of torch's by its class name.
+    if match is None and not (key == "optimizer.type" and value in ("SGD", "Adafactor", "RMSprop", "NAdam", "RAdam")):
+        likely = closest(word, [choice.lower() for choice in choices[key]])
+        is_typo = likely is not None and abs(len(likely) - len(word)) < 3
+        hint = f"the likely spelling is {likely}" if is_typo else f"it has {', '.join(sorted(choices[key]))}"
+        fate: Fate = "misspelt" if is_typo else "rejected" if key in _DEVICES else "removed"
+        account.reject(key, fate, f"the installed DeepSpeed has no '{value}'; {hint}")
+    # Optimizers' names are read in any letter case.
+    return {"adam": "Adam", "adamw": "AdamW"}.get(match or "", match or value)
+
+
+def _read_batch(account: Account, total: Any) -> None:
+    micro, accumulation = (account.settings.get(key) for key in ("batch_size", "grad_accum"))
+    if total in (None, "auto"):
+        return
+    if not all(type(number) is int and number > 0 for number in (total, micro or 1, accumulation or 1)):
+        account.reject(_TOTAL, "rejected", "the batch sizes must be positive whole numbers")
+    elif micro and accumulation and total % (micro * accumulation):
+        account.reject(
+            _TOTAL, "rejected", f"{total} is no multiple of {micro} x {accumulation}, so DeepSpeed rejects it"
+        )
+    elif micro and accumulation:
+        account.apply(_TOTAL, ranks=total // (micro * accumulation))
+    else:
+        account.total_batch = (total, "grad_accum" if micro else "batch_size")
+        account.note(_TOTAL, "resolved", f"decides {account.total_batch[1]} once the ranks are known")
+
+
+def _warn(account: Account, flat: dict[str, Any]) -> None:
+    def is_inert(key: str) -> bool:
+        return any(name.startswith(key) and fate == "inert" for name, (fate, _) in account.keys.items())
+
+    if is_inert(_DEVICES[1]) and str(flat.get(_DEVICES[1])).lower() != "none":
+        account.warnings.append("Parameter offload does nothing below stage 3: the parameters stay on the GPU.")
+    if is_inert("activation_checkpointing"):
+        account.warnings.append(
+            "The activation_checkpointing block does not turn checkpointing on for a transformers model. "
+            "Turn it on in the model, here with --set activation_checkpointing=true."
+        )
+    if "gradient_clipping" not in flat:
+        account.warnings.append("gradient_clipping is not set, so DeepSpeed clips at 1.0, which a plain loop does not.")
+    if account.settings.get("stage") and f"{ZERO}.reduce_bucket_size" not in flat:
+        account.warnings.append("reduce_bucket_size is not set, so it is 5e8 elements (1 GB in 16 bits) for any model.")
+    if "optimizer.type" in flat:
+        account.warnings.append(
+            "An optimizer that a script passes to deepspeed.initialize overrides this file's"
+            + (
+                ", and with offload DeepSpeed refuses a torch one."
+                if account.settings.get("offload", "none") != "none"
+                else "."
+            )
+        )
+    if isinstance(power := flat.get("fp16.initial_scale_power"), int) and power > 20:
+        account.warnings.append(f"In fp16, a loss scale of 2^{power} overflows and skips the first steps.")
+
+
+def read(account: Account, config: dict[str, Any]) -> None:
+    account.backend = "ds"
+    account.defaults |= {"grad_clip": 1.0}
+    flat = flatten(config)
+    stage = flat.get(f"{ZERO}.stage", 0)
+    kept: dict[str, Any] = {}
+    for written, value in flat.items():
+        key = "bf16" + written.removeprefix("bfloat16") if written.startswith("bfloat16") else written
+        if key in _OLD_SPELLINGS:
+            key, value = _OLD_SPELLINGS[key], "cpu" if value is True else "none"
+        if _screen(account, key, value, stage):
+            account.note(
+                key, *(("resolved", "as transformers would") if value == "auto" else ("applied", "passed to DeepSpeed"))
+            )
+            kept[key] = _canonical(account, key, value)
+        account.keys[written] = account.keys.pop(key)
+    whole: dict[str, Any] = {} if stage == "auto" else {ZERO: {"stage": 0}}
+    for key, value in kept.items():
+        whole = merge(whole, nest(key, value))
+    try:
+        account.settings |= deepspeed_export.to_settings(whole)
+    except UserError as error:
+        account.errors.append(str(error))
+    _read_batch(account, kept.pop(_TOTAL, None))
+    raw: dict[str, Any] = {}
+    for key, value in kept.items():
+        name = _AS_SETTINGS.get(key)
+        if name in account.settings and value != "auto" and account.keys.get(key, ("",))[0] == "applied":
+            account.apply(key, **{str(name): account.settings[str(name)]})
+        if name is None or name == "learning_rate":
+            raw = merge(raw, nest(key, "auto" if name else value))
+    # An offload that no value of the offload key describes stays in the raw keys.
+    for key, usual in zip(
+        _DEVICES, deepspeed_export.offload_devices(account.settings.get("offload", "none")), strict=True
+    ):
+        if kept.get(key, "none") != usual:
+            raw = merge(raw, nest(key, kept.get(key, "none")))
+    if raw:
+        account.settings["deepspeed"] = raw
+    _warn(account, flat)

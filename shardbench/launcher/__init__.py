@@ -1,0 +1,1 @@
+"""Start, watch and end ranks, and save what they report."""

@@ -1,0 +1,1 @@
+"""From a scenario, flags and config files to the jobs to run."""

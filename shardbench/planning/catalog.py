@@ -1,0 +1,90 @@
+"""Find the scenario that a name means."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardbench.documents import read_mapping
+from shardbench.errors import UserError, closest
+
+SUFFIXES = (".yaml", ".yml")
+
+
+class Entry(NamedTuple):
+    name: str
+    origin: str
+    settings: dict[str, Any]
+
+
+def builtin_directory() -> Path:
+    package = Path(__file__).parent.parent
+    bundled = package / "_scenarios"  # absent in a checkout
+    return bundled if bundled.is_dir() else package.parent / "scenarios"
+
+
+def named_files() -> dict[str, Path]:
+    """Built-in scenarios, overridden by those in ./scenarios."""
+    folders = (builtin_directory(), Path("scenarios"))
+    return {file.stem: file for folder in folders for file in sorted(folder.glob("*")) if file.suffix in SUFFIXES}
+
+
+def descriptions() -> dict[str, str]:
+    found = {}
+    for name, file in sorted(named_files().items()):
+        try:
+            found[name] = " ".join(str(read_mapping(file).get("description", "")).split())
+        except UserError as error:
+            found[name] = str(error)
+    return found
+
+
+def is_builtin(file: Path) -> bool:
+    return file.resolve().parent == builtin_directory().resolve()
+
+
+def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make a relative model path mean the same from any working directory."""
+    if isinstance(cases := settings.get("cases"), dict):
+        settings = settings | {
+            "cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}
+        }
+    model = settings.get("model")
+    if not isinstance(model, str) or not model or "\0" in model:
+        return settings
+    file, colon, function = model.rpartition(":") if ".py:" in model else (model, "", "")
+    # os.path, unlike Path, takes any text without raising.
+    path = os.path.realpath(folder / os.path.expanduser(file))  # noqa: PTH111
+    return settings | {"model": path + colon + function} if colon or os.path.isdir(path) else settings  # noqa: PTH112
+
+
+def _read(file: Path) -> Entry:
+    origin = "built in" if is_builtin(file) else f"from {file}"
+    return Entry(file.stem, origin, anchor(read_mapping(file), file.parent))
+
+
+def find(scenario: str | os.PathLike[str]) -> Entry:
+    """A path first, then ./scenarios, then the built-ins, then the Hub."""
+    if not isinstance(scenario, str | os.PathLike):
+        raise UserError(f"The scenario cannot be {scenario!r}. Give a name or a path; `shardbench list` has the names.")
+    name = os.fspath(scenario)
+    path, files = Path(name).expanduser(), named_files()
+    if path.suffix == ".py" and path.is_file():
+        raise UserError(f"Name the function that builds the model, as {name}:function.")
+    if path.is_file():
+        return _read(path)
+    if (path / "config.json").is_file():
+        return Entry(path.resolve().name, "a model folder", anchor({"model": name}, Path()))
+    if name.lower() in files or name in files:
+        return _read(files.get(name) or files[name.lower()])
+    if re.fullmatch(r".+:\w+", name):
+        return Entry(name.rpartition(":")[2], "a function", anchor({"model": name}, Path()))
+    if path.is_dir():
+        raise UserError(f"The folder {name} has no config.json. Give a folder that save_pretrained wrote.")
+    if path.suffix.lower() in (*SUFFIXES, ".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(f"There is no file or folder '{name}'. Check the path, or see `shardbench list`.")
+    if "/" not in name and (match := closest(name, files)):
+        raise UserError(
+            f"There is no scenario '{name}'. Did you mean '{match}'? For a Hub model, give its full id, as owner/name."
+        )
+    return Entry(name, "a Hub model", {"model": name})

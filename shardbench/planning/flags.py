@@ -1,0 +1,34 @@
+"""Read the values of --set and --vary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardbench.documents import merge, nest, parse
+from shardbench.errors import UserError, suggest
+from shardbench.schema.scenario import Scenario
+
+
+def _split(assignment: str, flag: str) -> tuple[str, str]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not text.strip() or not all(key.strip().split(".")):
+        raise UserError(f"{flag} takes KEY=VALUE, not '{assignment}'. For example: {flag} seq_len=1024")
+    return key.strip(), text
+
+
+def command_line_settings(assignments: Sequence[str], backends: str | None, ranks: int | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        key, text = _split(assignment, "--set")
+        settings = merge(settings, nest(key, parse(text, f"--set {key}")))
+    # Checked here, because a key such as `mode` would otherwise pass as one of `run`'s own arguments.
+    for key in settings.keys() - Scenario.model_fields.keys():
+        raise UserError(f"Unknown key '{key}'. {suggest(key, Scenario.model_fields)}")
+    return settings | {key: value for key, value in (("backends", backends), ("ranks", ranks)) if value is not None}
+
+
+def parse_variations(assignments: Sequence[str]) -> dict[str, list[Any]]:
+    variations: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, text = _split(assignment, "--vary")
+        variations.setdefault(key, []).extend(parse(f"[{text}]", f"--vary {key}"))
+    return variations

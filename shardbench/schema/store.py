@@ -1,0 +1,71 @@
+"""Write and read result.json."""
+
+import json
+import os
+import re
+import secrets
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from shardbench.errors import UserError
+from shardbench.schema.record import FORMAT, VERSION, Run
+
+FILE_NAME = "result.json"
+MAX_BYTES = 1 << 30
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII).strip("-.")[:80] or "case"
+
+
+def new_folder(parent: Path, scenario: str) -> Path:
+    folder = parent / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{slug(scenario)}-{secrets.token_hex(3)}"
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"Cannot create a folder in {parent}: {error.strerror}. Choose another with --out.") from None
+    return folder
+
+
+def save(run: Run, folder: Path) -> None:
+    """Replace the file atomically, so that a reader or a crash never meets half of it."""
+    partial = folder / f".{FILE_NAME}.{secrets.token_hex(4)}"
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(run.model_dump_json())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / FILE_NAME)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def locate(path: Path) -> Path:
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def load(path: Path) -> Run:
+    file = locate(path)
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise UserError(f"{file} is larger than 1 GiB, the limit for a result. Check the path.")
+        data = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}. Give a run's folder or its {FILE_NAME}.") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{file} is cut short or is not JSON. Restore it, or run the scenario again.") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise UserError(f"{file} is not a shardbench result. Give a run's folder or its {FILE_NAME}.")
+    if isinstance(data.get("version"), int) and data["version"] > VERSION:
+        raise UserError(
+            f"{file} has format version {data['version']}, and this shardbench reads up to {VERSION}. "
+            "Upgrade shardbench to read it."
+        )
+    try:
+        return Run.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise UserError(f"{file} is damaged at {place} ({problem['msg']}). Restore it, or run again.") from None

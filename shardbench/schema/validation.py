@@ -1,0 +1,36 @@
+"""Validate settings against a schema, with errors that name the key and the next step."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from shardbench.errors import UserError, suggest
+from shardbench.schema.job import ModelFacts
+from shardbench.schema.scenario import FsdpTuning, Lora
+
+Model = TypeVar("Model", bound=BaseModel)
+_BLOCKS: dict[str, type[BaseModel]] = {"fsdp": FsdpTuning, "lora": Lora, "facts": ModelFacts}
+
+
+def validate(kind: type[Model], settings: Mapping[str, Any]) -> Model:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(" ".join(_explain(kind, problem) for problem in error.errors()[:5])) from None
+
+
+def _explain(kind: type[BaseModel], problem: Any) -> str:
+    path = [part for part in problem["loc"] if isinstance(part, str)]
+    key, value = ".".join(path), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        owner = _BLOCKS[path[0]] if len(path) > 1 else kind
+        return f"Unknown key '{key}'. {suggest(path[-1], owner.model_fields)}"
+    if problem["type"] == "missing":
+        return f"The key '{key}' is required. Add it to the scenario."
+    if problem["type"] == "literal_error":
+        choices = re.findall(r"[\w-]+", problem["ctx"]["expected"].replace(" or ", ", "))
+        return f"{key} cannot be {value!r}. {suggest(value, choices)}"
+    rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{key} cannot be {repr(value)[:80]}: {rule}."

@@ -1,0 +1,157 @@
+"""fairscale: FullyShardedDataParallel at stage 3, OSS with ShardedDataParallel at stage 2, OSS under DDP at stage 1."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.nn.data_parallel import FullyShardedDataParallel, ShardedDataParallel
+from fairscale.optim import OSS
+from torch import Tensor, nn
+
+from shardbench.errors import Unsupported
+from shardbench.schema.job import Job
+from shardbench.worker.engines import checkpoint
+from shardbench.worker.engines.base import Engine, unit_facts
+from shardbench.worker.engines.ddp import replicate
+from shardbench.worker.patches import cpu
+from shardbench.worker.workload.workload import HOST, Workload
+from shardbench.worker.world import World
+
+_MATCHED = {
+    # By default it casts buffers too, rotary tables among them.
+    "buffer_dtype": torch.float32,
+    # One reduction per unit, as in torch. The default bucket costs 50 MiB however small the model is.
+    "bucket_cap_mb": 0,
+}
+
+
+class FairscaleEngine(Engine):
+    """fairscale leaves the files to its user: one per rank, or one whole."""
+
+    def shard_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def save(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            torch.save(self.shard_state(), folder / f"rank-{self.world.rank}.pt")
+            return
+        whole = self.model.state_dict()
+        if self.world.rank == 0:
+            torch.save(whole, folder / checkpoint.GATHERED_FILE)
+
+    def load(self, kind: str, folder: Path) -> None:
+        if kind == "sharded":
+            self.load_shard_state(
+                torch.load(folder / f"rank-{self.world.rank}.pt", map_location=HOST, weights_only=True)
+            )
+        else:
+            self.model.load_state_dict(checkpoint.read_gathered(folder))
+
+
+class FullyShardedEngine(FairscaleEngine):
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        try:
+            super().backward(loss, is_last)
+        except ValueError as error:
+            # Whether it does depends on where in the block the unit lies, so it cannot be ruled out beforehand.
+            if self.job.activation_checkpointing and "expected to be in states" in str(error):
+                raise Unsupported(
+                    "fairscale loses track of a unit that is recomputed inside a checkpointed block, as with LoRA "
+                    "or a small wrap size; try fsdp, or activation_checkpointing=false."
+                ) from error
+            raise
+
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        return [(weight, getattr(weight, "_fp32_shard", weight)) for weight in self.model.parameters()]
+
+    def shard_state(self) -> dict[str, Any]:
+        return {"model": self.model.local_state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        self.model.load_local_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def clip(self, limit: float) -> Tensor:
+        return self.model.clip_grad_norm_(limit)
+
+    def sharding(self) -> dict[str, Any]:
+        units = [unit for unit in self.model.modules() if isinstance(unit, FullyShardedDataParallel) and unit.params]
+        return {
+            "stage": 3 if all(unit._orig_reshard_after_forward for unit in units) else 2,
+            "offload": "all" if self.model.move_params_to_cpu else "none",
+        } | unit_facts([sum(weight._orig_size.numel() for weight in unit.params) for unit in units])
+
+
+class OSSEngine(FairscaleEngine):
+    needs_autocast = True
+
+    def shard_state(self) -> dict[str, Any]:
+        """The weights that this rank updates, and the frozen ones on rank 0."""
+        mine = {weight for group in self.optimizer.optim.param_groups for weight in group["params"]}
+        named = self.model.named_parameters()
+        weights = {
+            name: weight.detach()
+            for name, weight in named
+            if weight in mine or (not weight.requires_grad and self.world.rank == 0)
+        }
+        return {"model": weights, "optimizer": self.optimizer.optim.state_dict()}
+
+    def load_shard_state(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"], strict=False)
+        self.optimizer.optim.load_state_dict(state["optimizer"])
+        self.optimizer._broadcast_params()
+        for weight in self.model.parameters():
+            if not weight.requires_grad:
+                dist.broadcast(weight.detach(), src=0)
+
+    def clip(self, limit: float) -> Tensor:
+        return self.optimizer.clip_grad_norm(limit)
+
+    def sharding(self) -> dict[str, Any]:
+        stage = isinstance(self.optimizer, OSS) + isinstance(self.model, ShardedDataParallel)
+        return {"stage": stage, "offload": "none"}
+
+
+def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
+    if world.device.type == "cpu":
+        cpu.install_for_fairscale(FullyShardedDataParallel)
+    mixed, offload = job.precision != "fp32", job.offload == "all"
+    wrapper = partial(
+        FullyShardedDataParallel,
+        mixed_precision=mixed,
+        compute_dtype=workload.compute_dtype,
+        # On one rank it would leave a 16-bit gradient on an fp32 weight, which the optimizer refuses.
+        fp32_reduce_scatter=mixed and world.size == 1,
+        move_params_to_cpu=offload,
+        compute_device=world.device,
+        # Otherwise every rank would keep a whole copy on its GPU when saving.
+        state_dict_device=HOST,
+        state_dict_on_rank_0_only=True,
+        **(_MATCHED if job.tuning == "matched" else {}),
+    )
+    workload.frozen_dtype = torch.float32  # it takes no other
+    model = workload.wrap_units(wrapper, flat=True, device=HOST if offload else None)
+    engine = FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
+    # With offload, each reduction overwrites the gradient on the host instead of adding to it.
+    engine.defers_reduction = offload
+    return engine
+
+
+def setup(job: Job, world: World, workload: Workload) -> Engine:
+    if job.stage == 3:
+        return _fully_sharded(job, world, workload)
+    kind, options = workload.optimizer_recipe()
+    weights = workload.fill(workload.model).parameters()
+    optimizer = OSS([weight for weight in weights if weight.requires_grad], kind, **options)
+    if job.stage == 1:
+        return OSSEngine(job, world, workload, replicate(job, world, workload), optimizer)
+    model = ShardedDataParallel(workload.model, optimizer, broadcast_buffers=job.tuning == "library")
+    engine = OSSEngine(job, world, workload, model, optimizer)
+    # It frees the gradients of other ranks' shards after each reduction, and would scale its own again.
+    engine.defers_reduction = True
+    return engine

@@ -1,0 +1,1 @@
+"""Changes to other libraries that a mode needs."""

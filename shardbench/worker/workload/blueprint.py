@@ -1,0 +1,178 @@
+"""A model with no weights yet: its modules, its buffers, its batches, and where each weight will come from."""
+
+import importlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from shardbench.backends.registry import ADAPTERS_MODULE
+from shardbench.errors import Unsupported, UserError
+from shardbench.schema.scenario import Options, is_function_reference
+from shardbench.worker.workload import custom, models, wrap_policy
+from shardbench.worker.workload.deferred_init import Recipe, Recorder
+
+
+def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Where the model keeps its rates, as (module, attribute). LoRA's own are not among them."""
+    rates = []
+    for name, module in model.named_modules():
+        keys = (
+            ["p"]
+            if isinstance(module, nn.Dropout)
+            else [key for key, value in vars(module).items() if "dropout" in key and type(value) is float]
+        )
+        rates += [(module, key) for key in keys if "lora_dropout" not in name]
+    return rates
+
+
+def load_adapters() -> Any:
+    """Not at the top: it takes a second, and bitsandbytes asks the CUDA driver, which a fork server must not."""
+    return importlib.import_module(ADAPTERS_MODULE)
+
+
+def is_4bit(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit"
+
+
+def plain_name(name: str) -> str:
+    """As it was before LoRA wrapped its layer."""
+    return name.replace(".base_layer", "")
+
+
+class Blueprint:
+    def __init__(self, options: Options, online: bool = False, packed_dtype: torch.dtype | None = None) -> None:
+        self._options, self._online = options, online
+        if options.lora:
+            load_adapters()  # before the recorder, which would see the tensors that it makes
+        with self._construct() as recorder:
+            self.model: nn.Module = self.parts.model.train()
+            self.config = self.model.config if isinstance(self.model, PreTrainedModel) else None
+            classes = self.parts.block_class or ()
+            own_classes = [kind.__name__ for kind in (classes if isinstance(classes, tuple | list) else [classes])]
+            self.blocks = wrap_policy.find_blocks(self.model, options.block_class or own_classes)
+            if options.lora:
+                load_adapters().add_lora(self.model, options.lora)
+        if packed_dtype:
+            load_adapters().make_layers_4bit(self.blocks, packed_dtype)
+        self.sources: dict[str, Recipe | Tensor] = {}
+        # Tied weights have several places, and one name.
+        self.places: dict[str, list[tuple[nn.Module, str]]] = {}
+        self._empty_the_model(recorder)
+        if options.activation_checkpointing:
+            self._enable_checkpointing()
+
+    def _construct(self) -> Recorder:
+        options = self._options
+        if not is_function_reference(options.model):
+            config = models.load_config(options, self._online)
+            build = lambda: custom.Parts(models.construct(config, options))  # noqa: E731
+        else:
+            build = partial(custom.call, custom.find_function(str(options.model)), options.model_args)
+        # Whatever cannot be deferred is drawn now, and must be the same on every rank.
+        torch.manual_seed(0)
+        with Recorder() as recorder:
+            self.parts = build()
+        if is_function_reference(options.model):
+            self._configure_custom_model(self.parts.model)
+        return recorder
+
+    def _configure_custom_model(self, model: nn.Module) -> None:
+        if self._options.dropout is not None:
+            for module, key in _dropout_rates(model):
+                setattr(module, key, float(self._options.dropout))
+        if isinstance(model, PreTrainedModel):
+            model.config.use_cache = False
+        if self._options.attention:
+            if not isinstance(model, PreTrainedModel):
+                raise Unsupported("attention can be chosen only for a transformers model.")
+            model.set_attn_implementation(self._options.attention)
+
+    def _empty_the_model(self, recorder: Recorder) -> None:
+        for buffer in self.model.buffers():
+            recorder.realise(buffer)
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        for module in self.model.modules():
+            for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+                self.places.setdefault(names[weight], []).append((module, attribute))
+            for value in vars(module).values():
+                if isinstance(value, Tensor):
+                    recorder.realise(value)
+        for weight, name in names.items():
+            if weight.is_meta:
+                raise UserError(
+                    f"{name} is on the meta device. Build the model normally: shardbench defers it by itself."
+                )
+            self.sources[name] = recorder.source(weight)
+            self.place(name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+
+    def weight(self, name: str) -> nn.Parameter:
+        return getattr(*self.places[name][0])
+
+    def place(self, name: str, value: Tensor) -> None:
+        weight = nn.Parameter(value, self.weight(name).requires_grad)
+        for module, attribute in self.places[name]:
+            setattr(module, attribute, weight)
+
+    def _enable_checkpointing(self) -> None:
+        if getattr(self.model, "supports_gradient_checkpointing", False):
+            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        elif self.blocks:
+            for block in self.blocks:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        else:
+            raise Unsupported("The model has no blocks to checkpoint; name their class with block_class.")
+
+    def pretrained(self) -> dict[str, Tensor]:
+        """The checkpoint's tensors, by the names of this model's weights and buffers."""
+        is_custom = is_function_reference(self._options.model)
+        stored = (
+            custom.pretrained_weights(self.parts)
+            if is_custom
+            else models.pretrained_weights(self._options, self._online)
+        )
+        # A file holds a tied weight under any one of its names.
+        aliases: dict[Tensor, list[str]] = {}
+        for name, tensor in [*self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()]:
+            aliases.setdefault(tensor, []).append(name)
+        found = {}
+        for tensor, names in aliases.items():
+            value = next((stored[key] for key in map(plain_name, names) if key in stored), None)
+            if value is not None and value.shape == tensor.shape:
+                found[names[0]] = value
+            elif isinstance(tensor, nn.Parameter) and ".lora_" not in names[0]:
+                raise UserError(
+                    f"The checkpoint has no {plain_name(names[0])} of shape {tuple(tensor.shape)}. "
+                    "Check that it is this model's."
+                )
+        return found
+
+    def make_batch(self, rows: range) -> Any:
+        if self.parts.batch:
+            torch.default_generator.manual_seed(rows.start)
+            return self.parts.batch(len(rows), self._options.seq_len)
+        if self.config:
+            return models.make_batch(self.config, rows, self._options.seq_len)
+        return custom.token_batch(self.model, rows, self._options.seq_len)
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        # Only the loss leaves this function: the output also holds the logits.
+        return custom.require_loss((self.parts.loss or custom.default_loss)(model, batch))
+
+    def first_matmul_layer(self) -> nn.Module | None:
+        """A layer whose output shows the compute dtype, and whose calls show recomputation."""
+        for module in (self.blocks[0] if self.blocks else self.model).modules():
+            weight = getattr(module, "weight", None)
+            if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(module, nn.Embedding):
+                return module
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "attention": self.config._attn_implementation if self.config else None,
+            "dropout": max((getattr(*place) for place in _dropout_rates(self.model)), default=0.0),
+            "quantize": "nf4" if any(map(is_4bit, self.model.modules())) else "none",
+        }

@@ -1,0 +1,87 @@
+"""LoRA through peft, and 4-bit base weights through bitsandbytes. Imported only for jobs that use them."""
+
+import importlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardbench.errors import Unsupported, UserError
+from shardbench.schema.scenario import Lora
+from shardbench.worker.workload.models import first_line
+
+
+def _import_bitsandbytes() -> Any:
+    """Without the `kernels` package in sight, through which it would download and run code from the Hub."""
+    hidden = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    except ImportError:
+        return None
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": hidden} if hidden else {})
+
+
+# Before peft, which imports it whenever it is installed.
+bitsandbytes, peft = _import_bitsandbytes(), importlib.import_module("peft")
+
+
+def add_lora(model: nn.Module, lora: Lora) -> None:
+    config = peft.LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.lora_alpha or lora.r,
+        lora_dropout=lora.lora_dropout,
+        target_modules=lora.target_modules or _linear_names(model),
+    )
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UserError(
+            f"Cannot add LoRA: {first_line(error)} The model's linear layers are {', '.join(_linear_names(model))}."
+        ) from error
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            # It would cast each input to the dtype of a master weight that is not the one in use.
+            module.cast_input_dtype_enabled = False
+
+
+def _linear_names(model: nn.Module) -> list[str]:
+    """Without the output head, which is often tied to the embedding."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D") and module is not head
+    ]
+    return sorted({name if name.rpartition(".")[2].isdigit() else name.rpartition(".")[2] for name in layers})
+
+
+def make_layers_4bit(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
+    """Swap each frozen Linear for a 4-bit one that keeps its parameters, which are quantized when they are filled."""
+    if bitsandbytes is None:
+        raise Unsupported('quantize=nf4 needs bitsandbytes; install shardbench with its extra, as ".[qlora]".')
+    layer_class, swapped = bitsandbytes.nn.Linear4bit, 0
+    for parent in [module for block in blocks for module in block.modules()]:
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Linear and not layer.weight.requires_grad:
+                # Packed into the compute dtype, so that the backends can shard it without a cast that would ruin it.
+                options = {"compute_dtype": dtype, "quant_storage": dtype, "quant_type": "nf4", "device": "meta"}
+                packed = layer_class(layer.in_features, layer.out_features, layer.bias is not None, **options)
+                packed.weight, packed.bias = layer.weight, layer.bias
+                setattr(parent, name, packed)
+                swapped += 1
+    if not swapped:
+        raise Unsupported("The model's blocks have no nn.Linear to quantize.")
+
+
+def quantize(layer: nn.Module, value: Tensor, device: torch.device) -> None:
+    """Give the layer its packed weight. The scales stay on the layer, whole on every rank."""
+    options = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": layer.quant_storage}
+    packed, layer.quant_state = bitsandbytes.functional.quantize_4bit(value, **options)
+    layer.weight = bitsandbytes.nn.Params4bit(
+        packed.to(device), quant_state=layer.quant_state, module=layer, bnb_quantized=True, **options
+    )

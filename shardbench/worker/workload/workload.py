@@ -1,0 +1,161 @@
+"""The work that every backend is given: the same weights, the same batches and the same optimizer."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from shardbench.schema.job import WEIGHT_DECAY, Job
+from shardbench.worker.probe.tracker import untracked
+from shardbench.worker.workload import models, wrap_policy
+from shardbench.worker.workload.blueprint import Blueprint, is_4bit, load_adapters, plain_name
+from shardbench.worker.workload.deferred_init import Recipe
+from shardbench.worker.world import World
+
+HOST = torch.device("cpu")
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+
+
+def _match_statistics(norm: nn.Module, _: Any) -> None:
+    """BatchNorm's kernels need its running statistics in its weight's dtype. No training loss depends on them."""
+    for name in ("running_mean", "running_var"):
+        setattr(norm, name, getattr(norm, name).to(norm.weight.dtype))
+
+
+class Workload(Blueprint):
+    def __init__(self, job: Job, world: World, enter: Callable[[str], None]) -> None:
+        self.compute_dtype: torch.dtype = getattr(torch, job.compute_dtype)
+        self.master_dtype: torch.dtype = getattr(torch, job.master_dtype)
+        # Frozen weights need no master copy.
+        self.frozen_dtype = self.compute_dtype
+        super().__init__(job, packed_dtype=self.compute_dtype if job.quantize != "none" else None)
+        self._job, self._world, self._enter = job, world, enter
+        self._unfilled = {self.weight(name): name for name in self.places}
+        self._staged: dict[str, Tensor] = {}
+        self._readers: Counter[int] = Counter()
+        if job.weights == "pretrained" and world.has_values:
+            self._use_pretrained()
+        for module in self.model.modules():
+            for attribute, buffer in module.named_buffers(recurse=False):
+                setattr(module, attribute, buffer.to(world.device))
+            if getattr(module, "track_running_stats", False) and getattr(module, "affine", False):
+                module.register_forward_pre_hook(_match_statistics)
+        self.batches = [self._batch(index) for index in range(job.grad_accum)]
+
+    def _use_pretrained(self) -> None:
+        with untracked():
+            checkpoint = self.pretrained()
+            for name, buffer in self.model.named_buffers():
+                buffer.copy_(checkpoint.pop(name, buffer))
+            self.sources |= checkpoint
+            self._readers.update(tensor.data_ptr() for tensor in checkpoint.values())
+
+    def _batch(self, index: int) -> Any:
+        first = (self._world.rank * self._job.grad_accum + index) * self._job.batch_size
+        # DeepSpeed casts no input, and the others each cast differently.
+        return tree_map_only(
+            Tensor,
+            lambda tensor: tensor.to(
+                self._world.device, self.compute_dtype if tensor.is_floating_point() else tensor.dtype
+            ),
+            self.make_batch(range(first, first + self._job.batch_size)),
+        )
+
+    def make_weight(self, name: str) -> Tensor:
+        """On the device even when it is bound for the host, as each kind of device draws its own random numbers."""
+        source, device = self.sources.pop(name), self._world.device
+        if isinstance(source, Recipe):
+            value = source.make(device, self._world.generator(zlib.crc32(plain_name(name).encode())))
+        else:
+            value = source.to(device, copy=True)
+            self._readers[source.data_ptr()] -= 1
+            if self._readers[source.data_ptr()] == 0:
+                models.drop_pages(source)
+        # DeepSpeed derives its master weights from 16-bit ones, so every backend starts from rounded values.
+        return value.to(self.compute_dtype)
+
+    def stored_dtype(self, name: str, trainable: torch.dtype | None = None) -> torch.dtype:
+        return (trainable or self.master_dtype) if self.weight(name).requires_grad else self.frozen_dtype
+
+    def _value(self, name: str, trainable: torch.dtype | None) -> Tensor:
+        init, device, dtype = self._job.init, self._world.device, self.stored_dtype(name, trainable)
+        if init == "deferred":
+            return self.make_weight(name).to(dtype)
+        if self.sources and (init == "eager" or self._world.rank == 0):
+            # The whole model on the host, as after a plain from_pretrained.
+            self._staged = {
+                each: self.make_weight(each).to(HOST, self.stored_dtype(each, trainable)) for each in list(self.sources)
+            }
+        if init == "eager":
+            return self._staged.pop(name)
+        value = (
+            self._staged.pop(name).to(device)
+            if self._world.rank == 0
+            else torch.empty(self.weight(name).shape, dtype=dtype, device=device)
+        )
+        dist.broadcast(value, src=0)
+        return value
+
+    def _settle(self, name: str, value: Tensor, device: torch.device) -> None:
+        layer, attribute = self.places[name][0]
+        if attribute == "weight" and is_4bit(layer):
+            load_adapters().quantize(layer, value.to(self._world.device), device)
+        else:
+            self.place(name, value.to(device))
+
+    def fill(
+        self, module: nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> nn.Module:
+        """Give the module the weights that it still lacks; under eager init, give the whole model all of them."""
+        self._enter("build")
+        for weight in list((self.model if self._job.init == "eager" and self._unfilled else module).parameters()):
+            if name := self._unfilled.pop(weight, None):
+                self._settle(name, self._value(name, dtype), device or self._world.device)
+        self._enter("shard")
+        return module
+
+    def fill_on_first_rank(self) -> None:
+        """For a library that broadcasts by itself: rank 0 gets the whole model on its host, and the others nothing."""
+        self._enter("build")
+        for name in list(self.sources):
+            dtype = self.stored_dtype(name)
+            self.place(
+                name, self.make_weight(name).to(HOST, dtype) if self._world.rank == 0 else self.weight(name).to(dtype)
+            )
+        self._enter("shard")
+
+    def wrap_units(
+        self, wrapper: Callable[[nn.Module], nn.Module], flat: bool, device: torch.device | None = None
+    ) -> nn.Module:
+        """Fill and shard one unit at a time, so that no rank holds them all. Returns the wrapped root."""
+        for name, unit in wrap_policy.find_units(self.model, self._job.wrap, set(self.blocks), flat):
+            wrapped = wrapper(self.fill(unit, device=device))
+            if name:
+                self.model.set_submodule(name, wrapped)
+        return wrapped
+
+    def release_sources(self) -> None:
+        self.sources.clear()
+        self._unfilled.clear()
+
+    def optimizer_recipe(self) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+        kernel: dict[Any, bool] = (
+            {"foreach": False} if self._job.optimizer_kernel == "loop" else {self._job.optimizer_kernel: True}
+        )
+        return _OPTIMIZERS[self._job.optimizer], {"lr": self._job.learning_rate, "weight_decay": WEIGHT_DECAY, **kernel}
+
+    def make_optimizer(self, weights: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        kind, options = self.optimizer_recipe()
+        return kind([weight for weight in weights if weight.requires_grad], **options)
+
+    def seed_dropout(self, step: int) -> None:
+        """Backends draw different amounts of randomness in set-up and in skipped steps."""
+        seed = step * self._world.size + self._world.rank
+        torch.default_generator.manual_seed(seed)
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
