@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardbench.analysis import metrics
-from shardbench.backends.registry import REGISTRY
+from shardbench.backends.registry import BACKENDS
 from shardbench.documents import flatten
 from shardbench.schema.job import Job
 from shardbench.schema.record import Case, Launch, Rank
@@ -64,7 +64,7 @@ def _expected(job: Job) -> dict[str, Any]:
         # Any other rate is set wherever the model has one, and some models have none.
         expected["dropout"] = job.dropout
     # On one rank nothing is sharded, and FSDP1 says so.
-    if job.ranks > 1 and REGISTRY[job.backend].stages:
+    if job.ranks > 1 and BACKENDS[job.backend].stages:
         expected |= {"stage": job.stage} | ({"replicas": job.replicas} if job.stage else {})
     if job.mode != "cpu":
         expected["optimizer_device"] = "cuda" if job.offload == "none" else "cpu"
@@ -101,7 +101,7 @@ def own_fault(job: Job, launch: Launch) -> str | None:
         return "No gradient reached the optimizer, so nothing was trained."
     if fault := next(filter(None, (_rank_fault(job, rank) for rank in launch.ranks)), None):
         return fault
-    is_sharded = job.ranks > job.replicas and job.stage > 0 and REGISTRY[job.backend].stages
+    is_sharded = job.ranks > job.replicas and job.stage > 0 and BACKENDS[job.backend].stages
     if is_sharded and min(stepped) >= job.facts.trainable_parameters:
         return "Every rank updates the whole model, so nothing is sharded."
     if any(rank.checkpoint and not rank.checkpoint.verified for rank in launch.ranks):

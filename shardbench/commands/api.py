@@ -16,7 +16,8 @@ from shardbench.launcher.progress import Display
 from shardbench.planning import catalog, config_cases, expansion, modes
 from shardbench.result import Result, load
 from shardbench.schema import store
-from shardbench.schema.job import Job, Mode
+from shardbench.schema.job import Job
+from shardbench.schema.modes import Mode
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
 from shardbench.units import parse_bytes
@@ -63,7 +64,7 @@ def execute(
     jobs = preflight.jobs(server, drafts, mode, gpu_memory, out, display)
     display.notice(f"Scenario {entry.name} ({entry.origin}).")
     folder = store.new_folder(out, entry.name)
-    record = runner.new_run(server, entry, drafts, jobs, repeats or modes.DEFAULT_REPEATS[jobs[0].mode], folder.name)
+    record = runner.new_run(server, entry, drafts, jobs, repeats or jobs[0].mode_info.default_repeats, folder.name)
     runner.Runner(server, record, jobs, folder, display, timeout).execute()
     return folder
 

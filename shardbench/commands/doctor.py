@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from shardbench.backends.registry import REGISTRY
+from shardbench.backends.registry import BACKENDS
 from shardbench.commands import api
 from shardbench.errors import UserError
 from shardbench.hardware import environment, nvml
@@ -64,13 +64,13 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
             "precision": "fp32",
             "warmup": 2,
             "steps": 1,
-            "backends": list(REGISTRY),
+            "backends": list(BACKENDS),
         }
         trial["max_memory"] = {0 if gpu_count else "cpu": "1GiB"}
         result = api.run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
     cells, fixes = [], []
     for case in result.record.cases:
-        info = REGISTRY[case.backend]
+        info = BACKENDS[case.backend]
         stages = f"stages {', '.join(map(str, info.stages))}" if info.stages else "unsharded"
         cells.append([case.backend, case.status, f"{stages}; {info.summary}"])
         if case.status != "ok":
@@ -82,7 +82,7 @@ def examine() -> tuple[str, bool]:
     """The report, and whether everything that was tried worked."""
     versions = environment.package_versions()
     lines = ["Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items())]
-    needed = dict.fromkeys(["transformers", *(info.package for info in REGISTRY.values())])
+    needed = dict.fromkeys(["transformers", *(info.package for info in BACKENDS.values())])
     if missing := [name for name in needed if name not in versions]:
         lines.append(f"Missing: {', '.join(missing)}. Run `pip install {' '.join(missing)}`.")
     lines += [

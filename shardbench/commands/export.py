@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from shardbench.backends.registry import why_unsupported
+from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError, suggest
 from shardbench.files import write
 from shardbench.interop import accelerate_export, deepspeed_export

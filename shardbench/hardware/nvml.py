@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,16 +9,6 @@ import pynvml
 
 T = TypeVar("T")
 
-# Dense 16-bit FLOP/s from NVIDIA's data sheets. The first name that matches wins.
-_PEAK_FLOPS = {
-    "H100 NVL": 835e12,
-    "H100 PCIe": 756e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-}
 _LINKS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "same board",
     pynvml.NVML_TOPOLOGY_SINGLE: "one PCIe switch",
@@ -28,14 +17,6 @@ _LINKS = {
     pynvml.NVML_TOPOLOGY_NODE: "same NUMA node",
     pynvml.NVML_TOPOLOGY_SYSTEM: "across NUMA nodes",
 }
-
-
-def peak_flops(name: str) -> float | None:
-    return (
-        None
-        if "MIG" in name
-        else next((flops for key, flops in _PEAK_FLOPS.items() if re.search(rf"\b{key}\b", name)), None)
-    )
 
 
 def _ask(question: Callable[..., T], *uuids: str) -> T | None:

@@ -5,11 +5,17 @@ from typing import Any
 
 from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError
+from shardbench.interop.deepspeed_tuning import SCALED_SIZES, ZERO, matched_keys
 from shardbench.schema.job import WEIGHT_DECAY, Job
 
-ZERO = "zero_optimization"
-DEFAULT_MAX_LIVE_PARAMETERS = 10**9
 _OFFLOAD_BLOCKS = ("offload_optimizer", "offload_param")
+_OFFLOAD_DEVICES = {
+    "none": ("none", "none"),
+    "optimizer": ("cpu", "none"),
+    "parameters": ("none", "cpu"),
+    "all": ("cpu", "cpu"),
+    "nvme": ("nvme", "nvme"),
+}
 PLAIN_KEYS = {
     "train_micro_batch_size_per_gpu": "batch_size",
     "gradient_accumulation_steps": "grad_accum",
@@ -17,19 +23,11 @@ PLAIN_KEYS = {
     "optimizer.params.lr": "learning_rate",
     f"{ZERO}.stage": "stage",
 }
-# What transformers makes of "auto". DeepSpeed's own defaults ignore the model's size.
-_SCALED_SIZES: dict[str, Callable[[Job], Any]] = {
-    f"{ZERO}.reduce_bucket_size": lambda job: job.facts.hidden_size**2,
-    f"{ZERO}.stage3_prefetch_bucket_size": lambda job: int(0.9 * job.facts.hidden_size**2),
-    f"{ZERO}.stage3_param_persistence_threshold": lambda job: 10 * job.facts.hidden_size,
-}
 
 
 def offload_devices(offload: str) -> tuple[str, str]:
     """Where the optimizer and the parameters go."""
-    return {"optimizer": ("cpu", "none"), "all": ("cpu", "cpu"), "nvme": ("nvme", "nvme")}.get(
-        offload, ("none", "none")
-    )
+    return _OFFLOAD_DEVICES[offload]
 
 
 def _work(job: Job) -> dict[str, Any]:
@@ -55,38 +53,13 @@ def _work(job: Job) -> dict[str, Any]:
         config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
     if job.optimizer_kernel == "deepspeed" and "optimizer.type" not in flatten(job.deepspeed):
         config["optimizer"] = {"type": "AdamW", "params": {"lr": job.learning_rate, "weight_decay": WEIGHT_DECAY}}
-    elif job.optimizer_kernel != "deepspeed" and job.offload != "none":
+    elif job.optimizer_kernel != "deepspeed" and job.offloads_optimizer:
         config["zero_force_ds_cpu_optimizer"] = False
     return config
 
 
-def _matched(job: Job) -> dict[str, Any]:
-    zero = {
-        key.removeprefix(f"{ZERO}."): size(job)
-        for key, size in _SCALED_SIZES.items()
-        if job.stage == 3 or "stage3" not in key
-    }
-    if job.stage == 3:
-        # With any reuse distance, the last layers stay gathered after forward.
-        zero["stage3_max_reuse_distance"] = 0
-        # The prefetcher runs ahead into backward until it meets this cap. The FSDPs hold two blocks.
-        zero["stage3_max_live_parameters"] = min(2 * job.facts.block_parameters, DEFAULT_MAX_LIVE_PARAMETERS)
-    config: dict[str, Any] = {
-        ZERO: zero,
-        # It synchronises the device twice a step.
-        "timers": {"throughput": {"enabled": False}},
-    }
-    if job.precision == "fp16":
-        # The other backends move the scale as torch's GradScaler does.
-        config["fp16"] = {"hysteresis": 1, "loss_scale_window": 2000}
-    if job.precision != "fp32":
-        # The other backends compute every layer in 16 bits.
-        config["data_types"] = {"keep_in_fp32_modules": []}
-    return config
-
-
 # Each key that may say "auto", with what transformers' Trainer would put there.
-AUTO_KEYS: dict[str, Callable[[Job], Any]] = _SCALED_SIZES | {
+AUTO_KEYS: dict[str, Callable[[Job], Any]] = SCALED_SIZES | {
     "train_micro_batch_size_per_gpu": lambda job: job.batch_size,
     "gradient_accumulation_steps": lambda job: job.grad_accum,
     "train_batch_size": lambda job: job.batch_size * job.grad_accum * job.ranks,
@@ -107,7 +80,7 @@ AUTO_KEYS: dict[str, Callable[[Job], Any]] = _SCALED_SIZES | {
 
 
 def to_config(job: Job) -> dict[str, Any]:
-    config = merge(_work(job), _matched(job)) if job.tuning == "matched" else _work(job)
+    config = merge(_work(job), matched_keys(job)) if job.tuning == "matched" else _work(job)
     config = merge(config, job.deepspeed)
     for key, value in flatten(config).items():
         if value == "auto" and key in AUTO_KEYS:

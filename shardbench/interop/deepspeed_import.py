@@ -6,7 +6,7 @@ from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError, closest
 from shardbench.interop import deepspeed_export, deepspeed_schema
 from shardbench.interop.account import Account, Fate
-from shardbench.interop.deepspeed_export import ZERO
+from shardbench.interop.deepspeed_tuning import ZERO
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _BLOCKS = {

@@ -9,7 +9,7 @@ from shardbench.documents import merge, nest, read_mapping
 from shardbench.errors import UserError, closest
 from shardbench.interop import accelerate_import, deepspeed_import
 from shardbench.interop.account import Account, normalise
-from shardbench.interop.deepspeed_export import ZERO
+from shardbench.interop.deepspeed_tuning import ZERO
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
 

@@ -10,7 +10,7 @@ from shardbench.units import format_bytes
 
 def work_bytes(job: Job) -> int:
     """An upper bound on checkpoints: fp32 weights, and for a sharded one also Adam's moments and a 16-bit copy."""
-    if job.mode == "predicted" or (job.checkpoint == "none" and job.backend != "device-map"):
+    if not job.mode_info.is_measured or (job.checkpoint == "none" and not job.max_memory):
         return 0
     return 4 * job.facts.parameters + (10 * job.facts.trainable_parameters if job.checkpoint == "sharded" else 0)
 

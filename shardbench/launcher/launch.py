@@ -12,15 +12,17 @@ from pathlib import Path
 
 import psutil
 
-from shardbench.backends.registry import ADAPTERS_MODULE, backend_module, worker_module
+from shardbench.backends.registry import BACKENDS
 from shardbench.errors import UserError
 from shardbench.hardware.environment import usable_cores
 from shardbench.launcher import disk, outcomes
 from shardbench.launcher.fork_server import ForkServer, ServerLost, loopback_variables
 from shardbench.redact import redact
 from shardbench.schema.events import Position, RankFiles
-from shardbench.schema.job import Job, Mode
+from shardbench.schema.job import Job
+from shardbench.schema.modes import MODES, Mode
 from shardbench.schema.record import Launch
+from shardbench.schema.worker_modules import LORA_MODULE, driver_module
 
 # Set-up can load, compile and write checkpoints in silence.
 SETUP_SILENCE_SECONDS = 900.0
@@ -33,19 +35,20 @@ _STEP_PHASES = ("forward", "backward", "optimizer")
 
 def prepare(server: ForkServer, mode: Mode, jobs: Sequence[Job], model_modules: Sequence[str]) -> None:
     """Preload what these jobs need, as far as that is safe before a fork."""
-    on_gpu = mode in ("gpu", "emulated")
-    # Importing DeepSpeed asks the driver for the device count, so with a GPU each rank imports it.
-    modules = [
-        module(job)
-        for job in jobs
-        if not (on_gpu and job.backend == "ds")
-        for module in (backend_module, worker_module)
-    ]
-    # So does bitsandbytes.
-    modules += [ADAPTERS_MODULE for job in jobs if job.lora and not on_gpu]
-    variables = {"DS_ACCELERATOR": "cpu" if mode == "cpu" else "cuda"} | (
-        {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    )
+    uses_gpu = MODES[mode].uses_gpu
+    modules = []
+    for job in jobs:
+        backend = BACKENDS[job.backend]
+        if not (uses_gpu and backend.import_touches_cuda):
+            modules.append(backend.engine_module)
+            if job.driver != "native":
+                modules.append(driver_module(job.driver))
+        # Importing bitsandbytes asks the driver for the device count.
+        if job.lora and not uses_gpu:
+            modules.append(LORA_MODULE)
+    variables = {"DS_ACCELERATOR": "cuda" if MODES[mode].has_gpu_memory else "cpu"}
+    if not uses_gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     server.prepare(dict.fromkeys([*modules, *model_modules]), variables)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbench.analysis import regression
-from shardbench.backends.registry import why_unsupported
+from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
 from shardbench.hardware import environment
 from shardbench.launcher import disk, launch
@@ -15,7 +15,8 @@ from shardbench.launcher.fork_server import ForkServer
 from shardbench.launcher.progress import Display
 from shardbench.planning import expansion, modes
 from shardbench.planning.resolve import resolve
-from shardbench.schema.job import INSPECTED_STEPS, Job, Mode, ModelFacts
+from shardbench.schema.job import INSPECTED_STEPS, Job, ModelFacts
+from shardbench.schema.modes import Mode
 from shardbench.schema.record import METHOD, Run
 
 # The keys that decide a model's facts.

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from shardbench.analysis import fairness, metrics
-from shardbench.backends.registry import why_unsupported
+from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
 from shardbench.hardware import environment, nvml
 from shardbench.hardware.capacity import outside_allocator
@@ -81,7 +81,7 @@ def _judge_alone(case: Case, job: Job) -> None:
         case.status = "oom_device"
         case.reason = (
             f"Predicted to overflow {format_bytes(job.gpu_memory)} in the {fit.overflow_phase} phase, allowing for "
-            f"fragmentation and {format_bytes(outside_allocator(job.ranks))} outside torch's allocator."
+            f"fragmentation and {format_bytes(outside_allocator(job))} outside torch's allocator."
         )
     else:
         case.status, case.reason = "ok", None

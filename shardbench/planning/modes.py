@@ -1,16 +1,16 @@
 """Choose the mode and the number of ranks, or say why the ones asked for cannot run here."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import psutil
 
 from shardbench.errors import UserError, suggest
 from shardbench.hardware.environment import usable_cores
 from shardbench.planning.expansion import Draft
-from shardbench.schema.job import MODES, Mode, ModelFacts
+from shardbench.schema.job import ModelFacts
+from shardbench.schema.modes import MODES, Mode
 from shardbench.units import GIB, format_bytes, format_count, plural
-
-DEFAULT_REPEATS: dict[Mode, int] = {"gpu": 5, "emulated": 3, "cpu": 3, "predicted": 1}
 
 # Rough sizes. They only choose between cpu and predicted, and never reach a result.
 _FLOPS_PER_CORE = 50e9
@@ -20,7 +20,7 @@ _PROCESS_BYTES = GIB // 2
 
 def parse(name: str) -> Mode | None:
     """None stands for auto."""
-    for mode in MODES:
+    for mode in get_args(Mode):
         if mode == name.strip().lower():
             return mode
     if name.strip().lower() != "auto":

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from shardbench.analysis import metrics, stats
-from shardbench.hardware.nvml import peak_flops
+from shardbench.hardware import gpus
 from shardbench.schema.record import ROLES, Case, Run
 
 if TYPE_CHECKING:
@@ -15,10 +15,12 @@ Row = dict[str, Any]
 
 
 def _utilisation(run: Run, case: Case, tokens_per_second: float | None) -> float | None:
-    """MFU. An emulated step has no communication in it, so it would flatter."""
+    """MFU. An emulated step has no communication in it, so its figure would flatter."""
     flops, devices = case.job.facts.get("flops_per_token"), run.environment.devices
-    peak = peak_flops(devices[0].name) if devices and case.mode == "gpu" and case.job.precision != "fp32" else None
-    return flops * tokens_per_second / (case.ranks * peak) if flops and tokens_per_second and peak else None
+    if not (flops and tokens_per_second and devices) or case.mode != "gpu" or case.job.precision == "fp32":
+        return None
+    card = gpus.find_card(devices[0].name)
+    return flops * tokens_per_second / (case.ranks * card.tflops * 1e12) if card else None
 
 
 def row(run: Run, case: Case) -> Row:

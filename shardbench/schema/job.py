@@ -1,12 +1,13 @@
 """What one launch is told: a case with every setting decided."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
-from shardbench.schema.scenario import Frozen, Options
+from pydantic import Field
 
-Mode = Literal["gpu", "emulated", "cpu", "predicted"]
-
-MODES: tuple[Mode, ...] = get_args(Mode)
+from shardbench.schema.gpu import Gpu
+from shardbench.schema.modes import MODES, Mode, ModeInfo
+from shardbench.schema.scenario import MAX_RANKS, Options
+from shardbench.schema.values import Frozen
 
 # The first step creates the optimizer's state, so only the second holds everything.
 INSPECTED_STEPS = 2
@@ -24,20 +25,37 @@ class ModelFacts(Frozen):
     hidden_size: int
     vocab_size: int | None = None
     flops_per_token: int | None = None
+    model_class: str | None = None
+    task: str | None = None
+    block_classes: list[str] = []
+    # The dtype that the model's config declares, which is the one that from_pretrained loads it in.
+    declared_dtype: str | None = None
+    # What the user should know about how the model was built.
+    notes: list[str] = []
 
 
 class Job(Options):
-    """One case with nothing left open."""
-
     backend: str
     mode: Mode
-    ranks: int
+    ranks: Annotated[int, Field(ge=1, le=MAX_RANKS)]
     facts: ModelFacts
+    accumulation: Literal["reduce", "no_sync"] = "reduce"
+    # The GPU that was asked for. A prediction always has one, because its kernels and workspaces depend on it.
+    gpu: Gpu | None = None
+    # The size of the GPU to fit, or None if nobody asked whether the job fits.
     gpu_memory: int | None = None
+    # How many NCCL communicators each rank creates. Each takes GPU memory outside torch's allocator.
+    communicators: int = 1
+    # The scenario keys that the user set, as opposed to defaults. An export imposes only these on a script.
+    given: list[str] = []
     # On a GPU, tracing costs extra steps, so only a case's first launch does it.
     trace: bool = True
     # A folder that the launcher makes for the ranks' files, and removes afterwards.
     work_folder: str | None = None
+
+    @property
+    def mode_info(self) -> ModeInfo:
+        return MODES[self.mode]
 
     @property
     def compute_dtype(self) -> str:
@@ -46,6 +64,14 @@ class Job(Options):
     @property
     def master_dtype(self) -> str:
         return "bfloat16" if self.precision == "pure-bf16" else "float32"
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload in ("optimizer", "all", "nvme")
+
+    @property
+    def offloads_parameters(self) -> bool:
+        return self.offload in ("parameters", "all", "nvme")
 
     @property
     def node_size(self) -> int:
@@ -63,9 +89,9 @@ class Job(Options):
 
     @property
     def gpus_per_process(self) -> int:
-        return max(1, self.mapped_gpus) if self.backend == "device-map" else 1
+        return max(1, self.mapped_gpus)
 
     @property
     def processes(self) -> int:
         """How many of the ranks really run."""
-        return self.ranks if self.mode in ("gpu", "cpu") else 1
+        return self.ranks if self.mode_info.runs_every_rank else 1

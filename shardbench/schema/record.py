@@ -82,6 +82,7 @@ class Update(Stored):
 class Collective(Stored):
     count: Amount
     bytes: Amount
+    bytes_by_dtype: dict[str, Amount] = {}
 
 
 class Anatomy(Stored):
@@ -91,6 +92,8 @@ class Anatomy(Stored):
     peak_phase: str
     timeline: list[tuple[str, Amount]]
     collectives: dict[str, Collective]
+    # The kernels that scaled_dot_product_attention chose, such as "flash".
+    attention_kernels: list[str] = []
 
 
 class Checkpoint(Stored):
@@ -129,6 +132,8 @@ class Facts(TypedDict, total=False):
     block_parameters: Amount
     hidden_size: Amount
     flops_per_token: Amount | None
+    model_class: str | None
+    task: str | None
 
 
 class Rank(Observed):
@@ -178,7 +183,12 @@ class Launch(Stored):
     notes: list[str] = []
 
 
-class Workload(Stored):
+class Device(Stored):
+    name: str
+    memory_bytes: Amount | None = None
+
+
+class StoredJob(Stored):
     """The keys of a stored job that readers rely on. The rest is plain data, so options can be renamed freely."""
 
     model: str | dict[str, Any]
@@ -189,6 +199,7 @@ class Workload(Stored):
     tuning: str
     facts: Facts
     deepspeed: dict[str, Any] = {}
+    gpu: Device | None = None
     gpu_memory: Amount | None = None
     max_memory: dict[str, Amount] = {}
     ranks_per_node: Count | None = None
@@ -199,7 +210,7 @@ class Case(Stored):
     backend: str
     mode: str
     ranks: Count
-    job: Workload
+    job: StoredJob
     varied: dict[str, Any] = {}
     status: Status
     reason: str | None = None
@@ -209,11 +220,6 @@ class Case(Stored):
     @property
     def settings(self) -> dict[str, Any]:
         return vars(self.job) | (self.job.model_extra or {})
-
-
-class Device(Stored):
-    name: str
-    memory_bytes: Amount | None = None
 
 
 class Environment(Stored):

@@ -1,56 +1,39 @@
-"""What users ask for: the scenario keys."""
+"""What users ask for: the scenario keys, each declared once with its meaning and what it affects."""
 
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
+from shardbench.schema.keys import Affects, key, keys_affecting
+from shardbench.schema.values import (
+    Count,
+    Frozen,
+    Listed,
+    Number,
+    Unset,
+    Upper,
+    Word,
+    WordOrNone,
+    as_list,
+    as_number,
+    as_word,
+)
 from shardbench.units import parse_bytes
 
+MAX_RANKS = 16384
 Attention = Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
+Positive = Annotated[float, Field(gt=0), Number]
+Probability = Annotated[float, Field(ge=0, lt=1), Number]
+_ARCHITECTURE = Affects.MODEL | Affects.FORWARD
 
 
 def is_function_reference(model: object) -> bool:
     return isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model) is not None
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _word_or_none(value: Any) -> Any:
-    return "none" if value is None or value is False else _word(value)
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?([eE][-+]?\d{1,2})?\s*", value):
-        value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _unset(value: Any) -> Any:
-    return None if _word_or_none(value) == "none" else value
-
-
-def _listed(value: Any) -> Any:
-    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-
-
-Word, WordOrNone, Number, Unset, Listed = map(BeforeValidator, (_word, _word_or_none, _number, _unset, _listed))
-Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)
-Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False, defer_build=True
-    )
-
-
 class FsdpTuning(Frozen):
-    """FSDP1's own knobs, with torch's defaults."""
+    """FSDP1's own options, with torch's defaults."""
 
     backward_prefetch: Annotated[Literal["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"], Upper] = "BACKWARD_PRE"
     forward_prefetch: bool = False
@@ -58,59 +41,127 @@ class FsdpTuning(Frozen):
 
 
 class Lora(Frozen):
-    """Named as in peft."""
+    """The options have the same names as in peft's LoraConfig."""
 
     r: Count = 8
     target_modules: Annotated[
-        list[str] | None, BeforeValidator(lambda value: None if value == "all-linear" else _listed(value))
+        list[str] | None, BeforeValidator(lambda value: None if value == "all-linear" else as_list(value))
     ] = None
     lora_alpha: Count | None = None
-    lora_dropout: Annotated[float, Field(ge=0, lt=1), Number] = 0.0
+    lora_dropout: Probability = 0.0
 
 
 class Options(Frozen):
-    """The scenario keys that describe one case. docs/scenarios.md says what each means."""
+    """The scenario keys that describe one case, and that pass unchanged into its job."""
 
-    model: str | dict[str, Any]
-    model_args: dict[str, Any] = {}
-    trust_remote_code: bool = False
-    weights: Annotated[Literal["random", "pretrained"], Word] = "random"
-    batch_size: Count = 2
-    seq_len: Annotated[int, Field(ge=2, le=1 << 24), Number] = 512
-    grad_accum: Annotated[int, Field(ge=1, le=4096), Number] = 1
-    precision: Annotated[Literal["fp32", "bf16", "fp16", "pure-bf16"], Word] = "bf16"
-    attention: Annotated[Attention | None, Word] = None
-    activation_checkpointing: bool = False
-    stage: Annotated[Literal[0, 1, 2, 3], Number] = 3
-    offload: Annotated[Literal["none", "optimizer", "all", "nvme"], WordOrNone] = "none"
-    nvme_path: str | None = None
-    wrap: Literal["block", "root"] | int = "block"
-    block_class: Annotated[list[str] | None, Listed] = None
-    shard_group: Literal["all", "node"] | int = "all"
-    ranks_per_node: Count | None = None
-    init: Annotated[Literal["deferred", "eager", "rank0"], Word] = "deferred"
-    dropout: Annotated[float, Field(ge=0, lt=1), Number] | None = None
-    learning_rate: Annotated[float, Field(gt=0), Number] = 1e-4
-    grad_clip: Annotated[Annotated[float, Field(gt=0), Number] | None, Unset] = None
-    optimizer: Annotated[Literal["adamw", "adafactor", "sgd"], Word] = "adamw"
-    optimizer_kernel: Annotated[Literal["fused", "foreach", "loop", "deepspeed"], Word] = "fused"
-    lora: Annotated[Lora | None, Unset] = None
-    quantize: Annotated[Literal["none", "nf4"], WordOrNone] = "none"
-    checkpoint: Annotated[Literal["none", "sharded", "gathered"], WordOrNone] = "none"
-    checkpoint_dir: str | None = None
-    max_memory: dict[str, int] = {}
-    tuning: Annotated[Literal["matched", "library"], Word] = "matched"
-    driver: Annotated[Literal["native", "accelerate", "trainer"], Word] = "native"
-    deepspeed: dict[str, Any] = {}
-    fsdp: FsdpTuning = FsdpTuning()
-    warmup: Annotated[int, Field(ge=0, le=100_000), Number] = 3
-    steps: Annotated[int, Field(ge=1, le=100_000), Number] = 10
+    model: str | dict[str, Any] = key(
+        ..., _ARCHITECTURE, "a transformers config inline, which needs no network; a Hub id; a folder; or a function"
+    )
+    model_args: dict[str, Any] = key({}, _ARCHITECTURE, "keywords for that function")
+    trust_remote_code: bool = key(False, Affects.MODEL, "whether a Hub model's own code may run")
+    weights: Annotated[Literal["random", "pretrained"], Word] = key(
+        "random", Affects.FORWARD, "`random` or `pretrained`"
+    )
+    batch_size: Count = key(2, Affects.FORWARD, "rows in each micro-batch of each rank")
+    seq_len: Annotated[int, Field(ge=2, le=1 << 24), Number] = key(512, _ARCHITECTURE, "tokens in each row")
+    grad_accum: Annotated[int, Field(ge=1, le=4096), Number] = key(
+        1, Affects.FORWARD, "micro-batches in each optimizer step"
+    )
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "pure-bf16"], Word] = key(
+        "bf16", Affects.FORWARD, "`fp32`; `bf16` or `fp16`, with fp32 master weights; or `pure-bf16`, without them"
+    )
+    attention: Annotated[Attention | None, Word] = key(
+        None,
+        Affects.TUNING,
+        "`eager`, `sdpa`, `flash_attention_2`, `flash_attention_3` or `flex_attention`",
+        "the model's own",
+    )
+    activation_checkpointing: bool = key(False, Affects.COMPUTE, "recompute each block in backward (non-reentrant)")
+    dropout: Probability | None = key(
+        None, Affects.FORWARD, "sets every dropout rate that the model has", "the model's own"
+    )
+    optimizer: Annotated[Literal["adamw", "adafactor", "sgd"], Word] = key(
+        "adamw", Affects.UPDATE, "torch's `adamw`, `adafactor` or `sgd`, with weight decay 0.01"
+    )
+    learning_rate: Positive = key(1e-4, Affects.UPDATE, "the constant learning rate")
+    grad_clip: Annotated[Positive | None, Unset] = key(None, Affects.UPDATE, "the largest global gradient norm")
+    lora: Annotated[Lora | None, Unset] = key(
+        None, _ARCHITECTURE, "peft's `r`, `lora_alpha`, `lora_dropout` and `target_modules`"
+    )
+    quantize: Annotated[Literal["none", "nf4"], WordOrNone] = key(
+        "none", _ARCHITECTURE, "`nf4` packs the frozen linear layers into 4 bits, for QLoRA"
+    )
+    stage: Annotated[Literal[0, 1, 2, 3], Number] = key(3, Affects.TUNING, "0 to 3, in ZeRO's terms")
+    offload: Annotated[Literal["none", "optimizer", "parameters", "all", "nvme"], WordOrNone] = key(
+        "none", Affects.TUNING, "keep the `optimizer`, the `parameters` or `all` on the host, or both on `nvme`"
+    )
+    nvme_path: str | None = key(None, Affects.TUNING, "the folder for `offload: nvme`")
+    accumulation: Annotated[Literal["reduce", "no_sync"] | None, Word] = key(
+        None,
+        Affects.TUNING,
+        "`reduce` the gradients of every micro-batch, or keep them at full size until the last one with `no_sync`",
+        "`reduce`, unless the backend or the driver needs or chooses `no_sync`",
+    )
+    wrap: Literal["block", "root"] | int = key(
+        "block",
+        Affects.TUNING,
+        "the wrap policy: `block`, `root`, or a parameter count for size-based wrapping; DeepSpeed has none",
+    )
+    block_class: Annotated[list[str] | None, Listed] = key(
+        None, Affects.MODEL | Affects.TUNING, "the class names of the blocks", "found in the model"
+    )
+    shard_group: Literal["all", "node"] | int = key(
+        "all",
+        Affects.TUNING,
+        "shard over `all` ranks, or within each `node` or group of N ranks and replicate across them",
+    )
+    ranks_per_node: Count | None = key(
+        None, Affects.TUNING, "the ranks on each node", "all of them; at most 8 in `predicted` and `emulated` mode"
+    )
+    init: Annotated[Literal["deferred", "eager", "rank0"], Word] = key(
+        "deferred", Affects.TUNING, "make the weights as they are sharded (`deferred`), first (`eager`), or on `rank0`"
+    )
+    optimizer_kernel: Annotated[Literal["fused", "foreach", "loop", "deepspeed"], Word] = key(
+        "fused",
+        Affects.TUNING,
+        "`fused`, `foreach`, `loop`, or `deepspeed` for its own kernels, which are compiled",
+        "`fused`; `foreach` for SGD and `loop` for Adafactor",
+    )
+    tuning: Annotated[Literal["matched", "library"], Word] = key(
+        "matched",
+        Affects.TUNING,
+        "`matched` puts each library at its best for the same maths; `library` keeps its defaults",
+    )
+    driver: Annotated[Literal["native", "accelerate", "trainer"], Word] = key(
+        "native",
+        Affects.TUNING,
+        "the training loop: a plain (`native`) one, `accelerate` or `trainer`",
+        "`native`; `accelerate` for an accelerate file",
+    )
+    deepspeed: dict[str, Any] = key(
+        {}, Affects.TUNING, "raw DeepSpeed keys, merged last; a case is labelled by what they make of it"
+    )
+    fsdp: FsdpTuning = key(
+        FsdpTuning(),
+        Affects.TUNING,
+        "FSDP1's `backward_prefetch`, `forward_prefetch` and `use_orig_params`",
+        "torch's defaults",
+    )
+    max_memory: dict[str, int] = key({}, Affects.TUNING, "the limits of `device-map`, such as `{0: 10GiB, 1: 10GiB}`")
+    warmup: Annotated[int, Field(ge=0, le=100_000), Number] = key(
+        3, Affects.MEASUREMENT, "applied steps before timing; at least 2 are run, because those are inspected"
+    )
+    steps: Annotated[int, Field(ge=1, le=100_000), Number] = key(10, Affects.MEASUREMENT, "timed steps")
+    checkpoint: Annotated[Literal["none", "sharded", "gathered"], WordOrNone] = key(
+        "none", Affects.MEASUREMENT, "also save, load and verify a `sharded` or `gathered` checkpoint"
+    )
+    checkpoint_dir: str | None = key(None, Affects.MEASUREMENT, "where that checkpoint is written", "the run's folder")
 
     @field_validator("model", mode="before")
     @classmethod
-    def _model(cls, value: Any) -> Any:
+    def _read_model(cls, value: Any) -> Any:
         if isinstance(value, dict) and isinstance(value.get("model_type"), str):
-            return value | {"model_type": _word(value["model_type"])}
+            return value | {"model_type": as_word(value["model_type"])}
         if not isinstance(value, str) or not value.strip():
             raise ValueError(
                 "it must be a Hub id, a model folder, file.py:function, or a mapping with a model_type such as llama"
@@ -119,32 +170,63 @@ class Options(Frozen):
 
     @field_validator("max_memory", mode="before")
     @classmethod
-    def _limits(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or not all(
-            re.fullmatch(r"[0-5]?\d|cpu", _word(str(device))) for device in value
-        ):
-            raise ValueError("it must map GPU numbers and cpu to sizes, such as {0: 10GiB, 1: 10GiB}")
-        return {_word(str(device)): parse_bytes(size) for device, size in value.items()}
+    def _read_device_limits(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            limits = {as_word(str(device)): size for device, size in value.items()}
+            if all(re.fullmatch(r"[0-5]?\d|cpu", device) for device in limits):
+                return {device: parse_bytes(size) for device, size in limits.items()}
+        raise ValueError("it must map GPU numbers and cpu to sizes, such as {0: 10GiB, 1: 10GiB}")
+
+    @field_validator("wrap", "shard_group", mode="before")
+    @classmethod
+    def _read_word_or_count(cls, value: Any, info: ValidationInfo) -> Any:
+        value = as_number(as_word(value))
+        words = ("block", "root") if info.field_name == "wrap" else ("all", "node")
+        if value in words or (isinstance(value, int) and value > 0):
+            return value
+        counted = "parameters" if info.field_name == "wrap" else "ranks"
+        raise ValueError(f"it must be {', '.join(words)} or a number of {counted}")
 
     @property
     def mapped_gpus(self) -> int:
         """How many GPUs a device map needs."""
         return max((int(device) + 1 for device in self.max_memory if device != "cpu"), default=0)
 
-    @field_validator("wrap", "shard_group", mode="before")
-    @classmethod
-    def _word_or_count(cls, value: Any, info: ValidationInfo) -> Any:
-        value = _number(_word(value))
-        words, count = (("block", "root"), "parameters") if info.field_name == "wrap" else (("all", "node"), "ranks")
-        if value not in words and not (isinstance(value, int) and value > 0):
-            raise ValueError(f"it must be {', '.join(words)} or a number of {count}")
-        return value
+
+def _read_gpu_memory(size: Any) -> Any:
+    """A size in GB stays text, because it is a card's label, which the GPU catalogue turns into bytes."""
+    if size is None:
+        return None
+    size_in_bytes = parse_bytes(size)
+    if label := re.fullmatch(r"(\d+)(?:\.0*)?\s*gb", str(as_word(size))):
+        return f"{int(label[1])}GB"
+    return size_in_bytes
 
 
 class Scenario(Options):
-    description: Annotated[str, BeforeValidator(lambda text: "" if text is None else str(text))] = ""
-    backends: Annotated[list[Annotated[str, Word]], Listed] = Field(
-        default=["ds", "fairscale", "fsdp", "fsdp2"], min_length=1
+    """A case's options, and the keys that planning resolves before a job is made."""
+
+    ranks: Annotated[int, Field(ge=1, le=MAX_RANKS), Number] | None = key(
+        None,
+        Affects.FORWARD,
+        "the world size: one rank for each GPU",
+        "every visible GPU; with fewer than two, 2 in `cpu` mode and 8 in the others",
     )
-    ranks: Annotated[int, Field(ge=1, le=16384), Number] | None = None
-    gpu_memory: Annotated[int | None, BeforeValidator(lambda size: size and parse_bytes(size))] = None
+    backends: Annotated[list[Annotated[str, Word]], Field(min_length=1), Listed] = key(
+        ["ds", "fairscale", "fsdp", "fsdp2"],
+        Affects.TUNING,
+        "each becomes a case; there are also `ddp` and `device-map`",
+    )
+    gpu: str | dict[str, Any] | None = key(
+        None, Affects.MEASUREMENT, "as `--gpu`: a name from `shardbench gpus`, or a description, inline or in a file"
+    )
+    gpu_memory: Annotated[int | str | None, BeforeValidator(_read_gpu_memory)] = key(
+        None, Affects.MEASUREMENT, "as `--gpu-memory`; not used in `cpu` mode", "that of `gpu`"
+    )
+    description: Annotated[str, BeforeValidator(lambda text: "" if text is None else str(text))] = key(
+        "", Affects.MEASUREMENT, "one line for `shardbench list`", "none"
+    )
+
+
+def scenario_keys(affects: Affects) -> list[str]:
+    return keys_affecting(Scenario, affects)

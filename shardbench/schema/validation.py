@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from shardbench.errors import UserError, suggest
+from shardbench.schema.gpu import Gpu
 from shardbench.schema.job import ModelFacts
 from shardbench.schema.scenario import FsdpTuning, Lora
 
 Model = TypeVar("Model", bound=BaseModel)
-_BLOCKS: dict[str, type[BaseModel]] = {"fsdp": FsdpTuning, "lora": Lora, "facts": ModelFacts}
+_BLOCKS: dict[str, type[BaseModel]] = {"fsdp": FsdpTuning, "lora": Lora, "facts": ModelFacts, "gpu": Gpu}
 
 
 def validate(kind: type[Model], settings: Mapping[str, Any]) -> Model:
@@ -25,7 +26,7 @@ def _explain(kind: type[BaseModel], problem: Any) -> str:
     path = [part for part in problem["loc"] if isinstance(part, str)]
     key, value = ".".join(path), problem["input"]
     if problem["type"] == "extra_forbidden":
-        owner = _BLOCKS[path[0]] if len(path) > 1 else kind
+        owner = _BLOCKS.get(path[0], kind) if len(path) > 1 else kind
         return f"Unknown key '{key}'. {suggest(path[-1], owner.model_fields)}"
     if problem["type"] == "missing":
         return f"The key '{key}' is required. Add it to the scenario."

@@ -102,6 +102,7 @@ def _facts(options: Options) -> ModelFacts:
         largest_layer_parameters=max(_count(module, recurse=False) for module in model.modules()),
         hidden_size=getattr(text, "hidden_size", None) or max(statistics.mode(widths or [1]), _MIN_WIDTH),
         vocab_size=getattr(text, "vocab_size", None) or custom.vocabulary_size(model),
+        block_classes=sorted({type(block).__name__ for block in blueprint.blocks}),
         flops_per_token=_flops_per_token(blueprint, options.seq_len) if text and trainable == _count(model) else None,
     )
 

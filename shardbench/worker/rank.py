@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from shardbench.backends.registry import backend_module, worker_module
+from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported, UserError
 from shardbench.schema.events import RankFiles, Reporter
 from shardbench.schema.job import Job
 from shardbench.schema.record import Status
+from shardbench.schema.worker_modules import driver_module
 from shardbench.worker.probe.probe import Probe
 from shardbench.worker.workload.blueprint import load_adapters
 from shardbench.worker.workload.workload import Workload
@@ -49,8 +50,9 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     # torch 2.13 would print this for each of DeepSpeed's and fairscale's collectives, and so slow their steps.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is (deprecated|a private function)", FutureWarning)
     # Libraries come first, so that none is imported under the predicted mode's stand-in GPU.
-    importlib.import_module(backend_module(job))
-    backend = importlib.import_module(worker_module(job))
+    backend = importlib.import_module(BACKENDS[job.backend].engine_module)
+    if job.driver != "native":
+        backend = importlib.import_module(driver_module(job.driver))
     if job.lora:
         load_adapters()
     world = enter_world(job, rendezvous)

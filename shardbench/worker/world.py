@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
 from shardbench.worker.patches import cpu, fake_process_group
@@ -70,11 +71,6 @@ def _cpu_world(job: Job, rendezvous: str) -> World:
     return World(*join_group("gloo", rendezvous), torch.device("cpu"), TensorMeter(tracker.ledger), tracker)
 
 
-def _needs_host_collectives(job: Job) -> bool:
-    """FSDP2 reduces the norm of offloaded gradients on the host."""
-    return job.backend == "fsdp2" and job.offload != "none"
-
-
 def _cuda_world(job: Job, rendezvous: str) -> World:
     device = claim_gpu()
     if job.compute_dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -82,8 +78,8 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
     if job.mode == "emulated":
         fake_process_group.join(job.ranks)
     else:
-        join_group("cuda:nccl,cpu:gloo" if _needs_host_collectives(job) else "nccl", rendezvous)
-    gpus = range(job.gpus_per_process) if job.backend == "device-map" else [device.index]
+        join_group("cuda:nccl,cpu:gloo" if BACKENDS[job.backend].reduces_on_host(job) else "nccl", rendezvous)
+    gpus = range(job.gpus_per_process) if job.max_memory else [device.index]
     if gpus[-1] >= torch.cuda.device_count():
         raise Unsupported(f"max_memory names {len(gpus)} GPUs, and fewer are visible; try --mode predicted.")
     return World(dist.get_rank(), job.ranks, device, CudaMeter(job, gpus), Tracker("cuda"), gpus=gpus)
@@ -94,7 +90,7 @@ def _predicted_world(job: Job, rendezvous: str) -> World:
         raise Unsupported(f"{job.attention} cannot be traced; attention=sdpa keeps nearly the same tensors.")
     fake_process_group.join(job.ranks)
     ledger = DeviceLedger(job)
-    tracker = HollowTracker(ledger, _needs_host_collectives(job))
+    tracker = HollowTracker(ledger, BACKENDS[job.backend].reduces_on_host(job))
     if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         tracker.assumptions.add("Assumed: the allocator's default settings, not those in PYTORCH_ALLOC_CONF.")
     cuda_stub.install(ledger)

@@ -22,7 +22,8 @@ from shardbench.launcher.progress import Display
 from shardbench.planning import catalog, expansion
 from shardbench.result import load
 from shardbench.schema import store
-from shardbench.schema.job import Job, Mode
+from shardbench.schema.job import Job
+from shardbench.schema.modes import Mode
 from shardbench.schema.record import Case, Run
 from shardbench.units import GIB, format_bytes, parse_bytes, plural
 
@@ -98,7 +99,7 @@ def _host_memory(asked: str | int | None, job: Job, has_gpus: bool) -> tuple[int
 def _remedies(explorer: Explorer, spaces: Sequence[list[Candidate]], host_memory: int) -> list[str]:
     """More GPUs, or a shorter length, at which the most frugal setup without offload would fit."""
     job = explorer.job
-    if (overhead := outside_allocator(job.ranks)) >= (job.gpu_memory or 0):
+    if (overhead := outside_allocator(job)) >= (job.gpu_memory or 0):
         return [f"CUDA and NCCL are allowed {format_bytes(overhead)} before any tensor. Give a larger --gpu-memory."]
     frugal = [candidate for space in spaces for candidate in space if candidate.offload == "none"]
     if not frugal:
@@ -257,7 +258,7 @@ def fit(
         raise UserError("fit searches the data-parallel backends. Name some with --backends.")
     with contextlib.nullcontext(server) if server else ForkServer() as server, display.running():
         [job] = preflight.jobs(server, drafts[:1], "predicted", limit, Path(out), Display(quiet=True))
-        gpus = sum(can_stand_in(device["memory_bytes"], limit, job.ranks) for device in preflight.devices(server))
+        gpus = sum(can_stand_in(device["memory_bytes"], job) for device in preflight.devices(server))
         host, notes = _host_memory(host_memory, job, gpus >= job.ranks)
         folder = store.new_folder(Path(out), f"fit-{entry.name}")
         try:

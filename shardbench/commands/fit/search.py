@@ -5,7 +5,8 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from shardbench.analysis import metrics
-from shardbench.backends.registry import REGISTRY, why_unsupported
+from shardbench.backends.limits import why_unsupported
+from shardbench.backends.registry import BACKENDS
 from shardbench.hardware import capacity
 from shardbench.schema.job import Job
 from shardbench.schema.record import Case
@@ -33,7 +34,7 @@ class Candidate(NamedTuple):
         return OFFLOADS.index(self.offload), self.checkpointing, passes, self.grad_accum, self.lean_buckets, -self.stage
 
     def settings(self, job: Job) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"stage": self.stage} if REGISTRY[self.backend].stages else {}
+        chosen: dict[str, Any] = {"stage": self.stage} if BACKENDS[self.backend].stages else {}
         chosen |= {"offload": self.offload, "activation_checkpointing": self.checkpointing}
         chosen |= {"batch_size": self.batch_size, "grad_accum": self.grad_accum}
         if self.lean_buckets:
@@ -62,7 +63,7 @@ def space(job: Job, backend: str) -> list[Candidate]:
     """Every supported candidate that keeps the job's rows per step, cheapest first."""
     rows = job.batch_size * job.grad_accum
     sizes = [size for size in range(1, min(rows, MAX_BATCH) + 1) if rows % size == 0 and rows // size <= MAX_BATCH]
-    axes = (REGISTRY[backend].stages or (0,), OFFLOADS, (False, True), sizes, (False, True))
+    axes = (BACKENDS[backend].stages or (0,), OFFLOADS, (False, True), sizes, (False, True))
     found = []
     for stage, offload, checkpointing, size, lean in itertools.product(*axes):
         kernel = job.optimizer_kernel if backend == "ds" or job.optimizer_kernel != "deepspeed" else "fused"
@@ -78,7 +79,7 @@ class Knowledge:
     def __init__(self, job: Job, host_memory: int) -> None:
         assert job.gpu_memory
         self.job, self.host_memory = job, host_memory
-        self.room = capacity.allocator_capacity(job.gpu_memory, job.ranks)
+        self.room = capacity.allocator_capacity(job)
         self.tried: dict[Candidate, Case] = {}
         # With and without checkpointing: the least that a row was seen to keep for backward.
         self._row_bytes: dict[bool, float] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardbench.backends.registry import backend_module
+from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported
 from shardbench.interop import accelerate_export, deepspeed_export
 from shardbench.schema.job import Job
@@ -64,7 +64,7 @@ class DriverEngine(Engine):
     def __init__(self, job: Job, world: World, workload: Workload) -> None:
         super().__init__(job, world, workload, workload.model, None)
         self.notes, self.scaler = configure(job, world), None
-        self._backend = importlib.import_module(backend_module(job))
+        self._backend = importlib.import_module(BACKENDS[job.backend].engine_module)
         self.defers_reduction = job.backend in _FSDPS and not syncs_each_batch(job)
 
     def build_model(self) -> None:

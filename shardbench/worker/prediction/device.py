@@ -21,7 +21,7 @@ class DeviceLedger(Ledger):
         super().__init__()
         self.stream = 0
         self.limit = job.gpu_memory
-        room = capacity.allocator_capacity(job.gpu_memory, job.ranks) if job.gpu_memory else math.inf
+        room = capacity.allocator_capacity(job) if job.gpu_memory else math.inf
         # The second, smaller one tells a tight fit from a safe one.
         rooms = [room, room * (1 - capacity.TIGHT_MARGIN)] if job.gpu_memory else [room]
         self.allocators = [list(map(CachingAllocator, rooms)) for _ in range(job.gpus_per_process)]

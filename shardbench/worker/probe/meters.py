@@ -71,7 +71,7 @@ def gpu_uuid(index: int) -> str:
 
 def device_values(job: Job, allocated: list[int], reserved: list[int]) -> Values:
     """From each device's peaks. Only a device map has more than one."""
-    by_device = {"peaks_by_device": allocated} if job.backend == "device-map" else {}
+    by_device = {"peaks_by_device": allocated} if job.max_memory else {}
     return {"peak_allocated_bytes": max(allocated), "peak_reserved_bytes": max(reserved)} | by_device
 
 
@@ -85,8 +85,8 @@ class CudaMeter(Meter):
         # DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase.
         torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
         for device in devices if job.gpu_memory else ():
-            room, total = allocator_capacity(job.gpu_memory or 0, job.ranks), torch.cuda.mem_get_info(device)[1]
-            if not can_stand_in(total, job.gpu_memory or 0, job.ranks):
+            room, total = allocator_capacity(job), torch.cuda.mem_get_info(device)[1]
+            if not can_stand_in(total, job):
                 raise Unsupported(
                     f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
                     "try --mode predicted."

@@ -196,7 +196,10 @@ class Probe:
         if self._ledger.is_open:
             self._label_holdings()
             if self._applied in (INSPECTED_STEPS, self._measured_steps + INSPECTED_STEPS):
-                anatomy = self._ledger.anatomy() | {"collectives": self._tracker.collectives}
+                anatomy = self._ledger.anatomy() | {
+                    "collectives": self._tracker.collectives,
+                    "attention_kernels": sorted(self._tracker.attention_kernels),
+                }
                 self._reporter.emit("facts", facts={"anatomy": anatomy})
                 if self._has_values:
                     self._tracker.stop()

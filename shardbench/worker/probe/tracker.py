@@ -5,6 +5,7 @@ Private torch APIs: the dispatch mode, storage identity and use counts, and the 
 
 import contextlib
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -21,6 +22,14 @@ _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _ADD, _FROM_PYTHON = aten.add.Tensor, aten.lift_fresh.default
 _ACCUMULATORS = {aten.detach.default, aten.add_.Tensor}
 _MERGERS = {aten.cat.default, aten._to_copy.default, aten.clone.default, _ADD}
+_ATTENTION_KERNELS = {
+    aten._scaled_dot_product_flash_attention.default: "flash",
+    aten._scaled_dot_product_flash_attention_for_cpu.default: "flash",
+    aten._scaled_dot_product_efficient_attention.default: "memory-efficient",
+    aten._scaled_dot_product_cudnn_attention.default: "cuDNN",
+    # The math kernel is a sequence of ordinary ops, and only this one is particular to it.
+    aten._safe_softmax.default: "math",
+}
 _COLLECTIVES = {
     "allgather": "all_gather",
     "all_gather": "all_gather",
@@ -82,7 +91,8 @@ class Tracker(TorchDispatchMode):
     def __init__(self, device_type: str, ledger: Ledger | None = None) -> None:
         super().__init__()
         self.ledger = ledger or Ledger()
-        self.collectives: dict[str, dict[str, int]] = {}
+        self.collectives: dict[str, dict[str, Any]] = {}
+        self.attention_kernels: set[str] = set()
         self.assumptions: set[str] = set()
         # Tokens and vocabulary size, which mark a tensor as logits.
         self.logits_shape: tuple[int, int] | None = None
@@ -148,6 +158,8 @@ class Tracker(TorchDispatchMode):
                 block.label("gradients")
         if name := collective_name(op):
             return self._observe_collective(name, op, args, kwargs, inputs)
+        if kernel := _ATTENTION_KERNELS.get(op):
+            self.attention_kernels.add(kernel)
         if op.is_view and op is not _FROM_PYTHON:
             return op(*args, **kwargs)
         reuses_first = op is _ADD and self._would_add_in_place(inputs, blocks)
@@ -208,9 +220,10 @@ class Tracker(TorchDispatchMode):
         self.ledger.label("communication", inputs)
         # DeepSpeed and DDP broadcast integers to settle their schedules, in their first steps only.
         if name != "broadcast" or inputs[0].is_floating_point():
-            totals = self.collectives.setdefault(name, {"count": 0, "bytes": 0})
+            totals = self.collectives.setdefault(name, {"count": 0, "bytes": 0, "bytes_by_dtype": Counter()})
             totals["count"] += 1
             totals["bytes"] += payload_bytes(args)
+            totals["bytes_by_dtype"][str(inputs[0].dtype).removeprefix("torch.")] += payload_bytes(args)
         return self.communicate(op, args, kwargs)
 
     # What the predicted mode does differently.

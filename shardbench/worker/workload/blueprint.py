@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from shardbench.backends.registry import ADAPTERS_MODULE
 from shardbench.errors import Unsupported, UserError
 from shardbench.schema.scenario import Options, is_function_reference
+from shardbench.schema.worker_modules import LORA_MODULE
 from shardbench.worker.workload import custom, models, wrap_policy
 from shardbench.worker.workload.deferred_init import Recipe, Recorder
 
@@ -31,7 +31,7 @@ def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 def load_adapters() -> Any:
     """Not at the top: it takes a second, and bitsandbytes asks the CUDA driver, which a fork server must not."""
-    return importlib.import_module(ADAPTERS_MODULE)
+    return importlib.import_module(LORA_MODULE)
 
 
 def is_4bit(module: nn.Module) -> bool:

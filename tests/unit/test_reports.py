@@ -17,7 +17,7 @@ from shardbench.schema import store
 from shardbench.schema.record import Device, Run
 from tests.conftest import ROOT, cli
 from tests.editing import edited, saved, scaled, steady
-from tests.test_inputs import JSON_VALUES
+from tests.unit.test_inputs import JSON_VALUES
 
 
 def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):

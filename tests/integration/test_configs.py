@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from shardbench import UserError
 from shardbench.analysis import metrics
-from shardbench.backends.registry import why_unsupported
+from shardbench.backends.limits import why_unsupported
 from shardbench.commands import api, export
 from shardbench.documents import merge, nest
 from shardbench.interop import deepspeed_export, importer
@@ -25,7 +25,7 @@ from shardbench.planning.resolve import resolve
 from shardbench.report import inspection
 from shardbench.schema.job import ModelFacts
 from tests.conftest import SMALL, assert_all_ok, assert_losses_agree, cli, environment
-from tests.test_inputs import JSON_VALUES
+from tests.unit.test_inputs import JSON_VALUES
 
 FACTS = ModelFacts(name="x", parameters=10**6, trainable_parameters=10**6, block_parameters=10**5, hidden_size=100)
 ZERO3 = {

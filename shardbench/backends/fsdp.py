@@ -1,0 +1,41 @@
+"""torch FullyShardedDataParallel (FSDP1)."""
+
+from shardbench.backends.base import Backend
+from shardbench.schema.job import Job
+
+
+class Fsdp(Backend):
+    name = "fsdp"
+    summary = "offload all; hybrid sharding"
+    stages = (0, 2, 3)
+    offloads = ("all",)
+    has_hybrid_sharding = True
+    has_wrap_policy = True
+    distributed_type = "FSDP"
+    fsdp_version = 1
+    rounds_buffers_by_default = True
+
+    def limit(self, job: Job) -> str | None:
+        if job.driver == "native":
+            return None
+        if job.lora:
+            return "accelerate's wrap policies cannot set LoRA apart under FSDP1; try fsdp2, or driver=native."
+        if job.stage > 0 and job.replicas not in (1, job.nodes):
+            return "accelerate's FSDP1 shards over all ranks or within each node, and has no other groups; try fsdp2."
+        return None
+
+    def communicators(self, job: Job) -> int:
+        # Hybrid sharding adds a group to shard in and a group to replicate across.
+        return 3 if job.replicas > 1 and job.stage > 0 else 1
+
+    def why_no_sync_is_needed(self, job: Job) -> str | None:
+        if job.offload != "none":
+            return "with offload, each reduction would overwrite the gradient on the host"
+        return None
+
+    def keeps_whole_weights(self, stage: int) -> bool:
+        # SHARD_GRAD_OP keeps the weights gathered from forward to backward, but shards them between steps.
+        return stage == 0
+
+
+BACKEND = Fsdp()

@@ -1,0 +1,37 @@
+"""torch fully_shard (FSDP2)."""
+
+from shardbench.backends.base import Backend
+from shardbench.schema.job import Job
+
+
+class Fsdp2(Backend):
+    name = "fsdp2"
+    summary = "offload all; hybrid sharding; no Adafactor"
+    stages = (2, 3)
+    offloads = ("all",)
+    has_hybrid_sharding = True
+    has_wrap_policy = True
+    distributed_type = "FSDP"
+    fsdp_version = 2
+    rounds_buffers_by_default = True
+
+    def limit(self, job: Job) -> str | None:
+        if job.optimizer == "adafactor":
+            return "torch's Adafactor does not work on FSDP2's sharded tensors; try optimizer=adamw."
+        if job.driver != "native" and job.quantize != "none" and job.init == "rank0":
+            return "accelerate does not broadcast 4-bit weights; try init=deferred."
+        return None
+
+    def communicators(self, job: Job) -> int:
+        # Hybrid sharding adds a group to shard in and a group to replicate across.
+        return 3 if job.replicas > 1 else 1
+
+    def reduces_on_host(self, job: Job) -> bool:
+        # The norm of offloaded gradients is a DTensor on the host.
+        return job.offload != "none"
+
+    def keeps_whole_weights(self, stage: int) -> bool:
+        return False
+
+
+BACKEND = Fsdp2()

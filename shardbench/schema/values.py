@@ -1,0 +1,56 @@
+"""Field types that read values as people write them: in any letter case, as `1e8`, or as a comma-separated list."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False, defer_build=True
+    )
+
+
+def as_word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def as_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?([eE][-+]?\d{1,2})?\s*", value):
+        value = float(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def _as_word_or_none(value: Any) -> Any:
+    # YAML reads an unquoted `no` as false and `null` as None, and people write both for "none".
+    if value is None or value is False:
+        return "none"
+    return as_word(value)
+
+
+def _as_optional(value: Any) -> Any:
+    return None if _as_word_or_none(value) == "none" else value
+
+
+def _as_upper_case(value: Any) -> Any:
+    return value.strip().upper() if isinstance(value, str) else value
+
+
+Word = BeforeValidator(as_word)
+WordOrNone = BeforeValidator(_as_word_or_none)
+Number = BeforeValidator(as_number)
+Unset = BeforeValidator(_as_optional)
+Listed = BeforeValidator(as_list)
+Upper = BeforeValidator(_as_upper_case)
+Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
