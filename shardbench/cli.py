@@ -108,7 +108,7 @@ def run(
 
 def _answer(work: "Callable[[], Result]", form: str) -> None:
     from shardbench.launcher.runner import Interrupted
-    from shardbench.report import text
+    from shardbench.report import summary
     from shardbench.result import load
 
     try:
@@ -119,7 +119,7 @@ def _answer(work: "Callable[[], Result]", form: str) -> None:
     _notice(
         f"Saved in {result.path}" + ("" if result.record.finished else "; `shardbench resume` can finish it") + "\n"
     )
-    print(text.render([result.record], form))
+    print(summary.render([result.record], form))
     raise typer.Exit(code)
 
 
@@ -186,7 +186,7 @@ def report(
     form: Annotated[str, typer.Option("--format", metavar="FORMAT", help=", ".join(REPORT_FORMATS))] = "table",
 ) -> None:
     """Draw the figures of stored results, and print or export their table."""
-    from shardbench.report import exports, text
+    from shardbench.report import benchmark_formats, summary
     from shardbench.result import load
 
     form, loaded = _choice(form, REPORT_FORMATS), list(map(load, results))
@@ -200,8 +200,11 @@ def report(
         page = bundle.build(runs, out)
     if out is not None:
         _notice(f"Figures, report.html, report.md and summary.csv are in {out}\n")
-    exporters = {"github-benchmark": exports.github_benchmark, "pytest-benchmark": exports.pytest_benchmark}
-    print(page if form == "html" else exporters[form](runs) if form in exporters else text.render(runs, form))
+    exporters = {
+        "github-benchmark": benchmark_formats.github_benchmark,
+        "pytest-benchmark": benchmark_formats.pytest_benchmark,
+    }
+    print(page if form == "html" else exporters[form](runs) if form in exporters else summary.render(runs, form))
 
 
 @app.command()
@@ -245,7 +248,7 @@ def dashboard(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the site goes.")],
 ) -> None:
     """Build a static site that shows the history of a folder of results."""
-    from shardbench.report.dashboard import build
+    from shardbench.report.html.dashboard import build
 
     for message in build(results, out):
         _notice(f"Skipped: {message}")

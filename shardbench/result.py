@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardbench.analysis import regression
-from shardbench.report import conclusion, explain, frame, text
+from shardbench.report import conclusion, explain, summary
 from shardbench.report.comparison import Comparison
+from shardbench.report.rows import dataframe, run_rows
 from shardbench.schema import store
 from shardbench.schema.record import Run
 
@@ -23,15 +24,15 @@ class Result:
 
     def rows(self) -> list[dict[str, Any]]:
         """One dict per case, as `--format json` prints."""
-        return frame.rows(self.record)
+        return run_rows(self.record)
 
     def summary(self) -> "pandas.DataFrame":
-        return frame.dataframe(self.rows())
+        return dataframe(self.rows())
 
     def plot(self) -> "Figure":
-        from shardbench.report import plots
+        from shardbench.report.figures import overview
 
-        return plots.overview(self.record)
+        return overview.draw(self.record)
 
     def conclusion(self) -> str:
         return conclusion.sentence(self.record)
@@ -41,9 +42,9 @@ class Result:
 
     def figures(self) -> "dict[str, Figure]":
         """Every figure of the report, by name."""
-        from shardbench.report import figures
+        from shardbench.report.figures import gallery
 
-        return figures.draw_all(self.record)
+        return gallery.draw_all(self.record)
 
     @property
     def ok(self) -> bool:
@@ -52,12 +53,12 @@ class Result:
         return bool(statuses) and statuses <= {"ok", "oom_device", "oom_host"}
 
     def __repr__(self) -> str:
-        return text.table(self.record)
+        return summary.render([self.record])
 
     def _repr_html_(self) -> str:
-        from shardbench.report import html
+        from shardbench.report.html import pages
 
-        return html.fragment(self.record)
+        return pages.fragment(self.record)
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -1,6 +1,7 @@
-"""Sizes and durations, read from users and written for them."""
+"""Sizes, durations and counts, read from users and written for them."""
 
 import re
+from collections.abc import Sequence
 
 from shardbench.errors import UserError
 
@@ -26,7 +27,9 @@ def parse_share(text: str) -> float:
 
 
 def byte_unit(size: float) -> tuple[str, int]:
-    return ("GiB", GIB) if size >= GIB else ("MiB", MIB) if size >= MIB else ("KiB", KIB)
+    if size >= GIB:
+        return "GiB", GIB
+    return ("MiB", MIB) if size >= MIB else ("KiB", KIB)
 
 
 def format_bytes(size: float | None) -> str:
@@ -50,4 +53,10 @@ def format_count(count: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}es" if noun.endswith("ch") else f"{count} {noun}s"
+
+
+def join(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

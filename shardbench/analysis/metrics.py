@@ -6,11 +6,19 @@ from collections.abc import Callable, Iterable
 from statistics import fmean, median
 from typing import Any
 
-from shardbench.schema.record import Anatomy, Case, Fit, Launch, Rank, Reading
+from shardbench.schema.modes import describe_mode
+from shardbench.schema.record import OUT_OF_MEMORY, Anatomy, Case, Fit, Launch, Rank, Reading, Run
 
 
 def _largest(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def device(run: Run, case: Case) -> str | None:
+    """The GPU or CPU that the case was measured on, or the GPU that it was predicted for."""
+    if not describe_mode(case.mode).is_measured:
+        return case.job.gpu.name if case.job.gpu else None
+    return run.environment.devices[0].name if run.environment.devices else run.environment.cpu
 
 
 def completed(case: Case) -> list[Launch]:
@@ -19,8 +27,9 @@ def completed(case: Case) -> list[Launch]:
 
 def trusted(case: Case) -> list[Launch]:
     """The launches whose figures may be shown. A prediction that does not fit keeps its figures."""
-    has_figures = case.status == "ok" or (case.mode == "predicted" and case.status in ("oom_device", "oom_host"))
-    return completed(case) if has_figures else []
+    if case.status == "ok" or (case.status in OUT_OF_MEMORY and not describe_mode(case.mode).is_measured):
+        return completed(case)
+    return []
 
 
 def trusted_ranks(case: Case) -> list[Rank]:
@@ -92,7 +101,7 @@ def device_peaks(case: Case) -> list[int]:
 
 
 def host_peak(case: Case, readings_of: Callable[[Rank], Iterable[Reading]] = all_readings) -> int | None:
-    """The fullest node. Where one rank stands for all, it is counted once for each rank of a node."""
+    """The host memory of the fullest node. Where one rank stands for all, it counts once for each rank of a node."""
     totals: Counter[tuple[int, int]] = Counter()
     for index, launch in enumerate(trusted(case)):
         # Under rank0 init only rank 0 holds the model, so the other ranks are like it in training only.
@@ -154,8 +163,8 @@ def gradient_norm(launch: Launch) -> float | None:
     known = [value for value in sums if value is not None]
     if not known or len(known) < len(sums):
         return None
-    facts = launch.ranks[0].effective
-    copies = len(sums) if facts.get("stage") == 0 else facts.get("replicas", 1)
+    read_back = launch.ranks[0].effective
+    copies = len(sums) if read_back.get("stage") == 0 else read_back.get("replicas", 1)
     return math.sqrt(sum(known) / copies)
 
 

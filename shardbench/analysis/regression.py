@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from shardbench.analysis import metrics, stats
 from shardbench.documents import flatten
 from shardbench.errors import UserError
+from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
 from shardbench.units import MIB
 
@@ -17,6 +18,8 @@ Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
 MEMORY_THRESHOLD = 0.01
 TIME_THRESHOLD = 0.05
 STEP_TIME = "step time"
+# These parts of a job describe the workload, or follow from the settings.
+_NOT_SETTINGS = ("model", "facts", "gpu", "given", "communicators")
 
 
 class Allowance(NamedTuple):
@@ -68,10 +71,10 @@ class Judgement:
 
 def snapshot(run: Run, case: Case) -> Snapshot:
     settings, facts = case.settings, case.job.facts
-    on_gpu = run.environment.devices[0].name if run.environment.devices else None
+    is_measured = describe_mode(case.mode).is_measured
     workload = {
         "mode": case.mode,
-        "device": None if case.mode == "predicted" else on_gpu or run.environment.cpu,
+        "device": metrics.device(run, case),
         "measuring method": run.method,
         # A folder or a file may lie elsewhere on another machine.
         "model": case.job.model if isinstance(case.job.model, dict) else facts.get("name"),
@@ -84,10 +87,10 @@ def snapshot(run: Run, case: Case) -> Snapshot:
     memory = {
         "peak memory": metrics.training_peak(case),
         "set-up peak": metrics.setup_peak(case),
-        "reserved memory": None if case.mode == "predicted" else metrics.training_peak(case, "peak_reserved_bytes"),
+        "reserved memory": metrics.training_peak(case, "peak_reserved_bytes") if is_measured else None,
         "host memory": metrics.host_peak(case),
     }
-    own = flatten({key: value for key, value in settings.items() if key not in ("model", "facts")})
+    own = flatten({key: value for key, value in settings.items() if key not in _NOT_SETTINGS})
     own |= {"attention": metrics.effective(case).get("attention", own.get("attention"))}
     return Snapshot(
         case.name, case.backend, case.status, case.reason, workload, own, memory, metrics.launch_times(case)
@@ -96,7 +99,9 @@ def snapshot(run: Run, case: Case) -> Snapshot:
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     def show(value: Any) -> str:
-        return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+        if value is None:
+            return "unset"
+        return value if isinstance(value, str) else json.dumps(value)
 
     keys = [
         key
@@ -109,14 +114,16 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 def _status_finding(before: Snapshot, after: Snapshot | None) -> Finding | None:
     if after is None:
         return Finding(before.name, "status", "regressed", before.status, "missing", detail="The case is gone.")
-    if before.status == after.status:
-        still = Finding(after.name, "status", "unchanged", before.status, after.status, detail=after.reason or "")
-        return None if after.status == "ok" else still
-    ranking = [2 if status == "ok" else 1 if status in OUT_OF_MEMORY else 0 for status in (before.status, after.status)]
-    newly_breaks = before.status == "unsupported" and ranking[1] == 0
-    verdict: Verdict = (
-        "improved" if after.status == "ok" else "regressed" if ranking[1] < ranking[0] or newly_breaks else "unchanged"
-    )
+    if before.status == after.status == "ok":
+        return None
+    verdict: Verdict = "unchanged"
+    if after.status == "ok":
+        verdict = "improved"
+    elif before.status == "ok":
+        verdict = "regressed"
+    elif before.status in ("unsupported", *OUT_OF_MEMORY) and after.status not in (before.status, *OUT_OF_MEMORY):
+        # A case that gave an answer, even a negative one, now gives none.
+        verdict = "regressed"
     return Finding(after.name, "status", verdict, before.status, after.status, detail=after.reason or "")
 
 
@@ -125,8 +132,9 @@ def _memory_findings(before: Snapshot, after: Snapshot, threshold: float) -> lis
     for metric, allowance in _ALLOWANCES.items():
         old, new = before.memory[metric], after.memory[metric]
         if old and new:
-            counts = abs(new - old) > max(old * (threshold + allowance.extra), allowance.floor)
-            verdict: Verdict = "unchanged" if not counts else "regressed" if new > old else "improved"
+            verdict: Verdict = "unchanged"
+            if abs(new - old) > max(old * (threshold + allowance.extra), allowance.floor):
+                verdict = "regressed" if new > old else "improved"
             findings.append(Finding(after.name, metric, verdict, old, new, new / old - 1))
     return findings
 
@@ -164,8 +172,10 @@ def judge(
         time_findings[before.name] = [Finding(after.name, STEP_TIME, verdict, old, new, new / old - 1, detail)]
     findings: list[Finding] = []
     for before, candidate in pairs:
-        findings += filter(None, [_status_finding(before, candidate)])
-        findings += _memory_findings(before, candidate, memory_threshold) if candidate else []
+        if status_finding := _status_finding(before, candidate):
+            findings.append(status_finding)
+        if candidate:
+            findings += _memory_findings(before, candidate, memory_threshold)
         findings += time_findings.get(before.name, [])
     return findings
 
@@ -179,6 +189,11 @@ def _pair(baseline: list[Snapshot], candidate: list[Snapshot]) -> list[tuple[Sna
         return by_name.get(case.name) or (theirs[0] if len(ours) == len(theirs) == 1 else None)
 
     return [(case, partner(case)) for case in baseline]
+
+
+def _software(run: Run) -> dict[str, Any]:
+    environment = run.environment
+    return {**environment.packages, "driver": environment.driver, **environment.variables, "commit": run.source.commit}
 
 
 def compare(baseline: Run, candidate: Run, memory_threshold: float, time_threshold: float) -> Judgement:
@@ -196,17 +211,7 @@ def compare(baseline: Run, candidate: Run, memory_threshold: float, time_thresho
     findings = judge(pairs, memory_threshold, time_threshold)
     if not matched or all(finding.metric == "status" and finding.verdict == "unchanged" for finding in findings):
         raise UserError("These results share no case that has figures. Run both with the same backends and --vary.")
-    differences = changes(
-        *(
-            {
-                **run.environment.packages,
-                "driver": run.environment.driver,
-                **run.environment.variables,
-                "commit": run.source.commit,
-            }
-            for run in (baseline, candidate)
-        )
-    )
+    differences = changes(_software(baseline), _software(candidate))
     differences += [
         f"{after.name}: {change}" for before, after in matched for change in changes(before.settings, after.settings)
     ]

@@ -71,14 +71,14 @@ def execute(
 
 def _import_plotting() -> None:
     """While the server imports torch, so that the two waits overlap."""
-    importlib.import_module("shardbench.report.plots")
+    importlib.import_module("shardbench.report.figures.overview")
 
 
 def _with_plot(folder: Path) -> Result:
-    from shardbench.report import plots
+    from shardbench.report.figures import overview
 
     result = load(folder)
-    plots.save(result.plot(), folder / "comparison.png")
+    overview.save(result.plot(), folder / "comparison.png")
     return result
 
 

@@ -13,11 +13,11 @@ import psutil
 from shardbench.backends.registry import BACKENDS
 from shardbench.commands import api
 from shardbench.errors import UserError
-from shardbench.hardware import environment, nvml
+from shardbench.hardware import host, nvml
 from shardbench.launcher import preflight
 from shardbench.launcher.fork_server import ForkServer
-from shardbench.report.grid import Grid
-from shardbench.report.text import aligned, paragraph
+from shardbench.report.formats import paragraph
+from shardbench.report.table import Grid, for_terminal
 from shardbench.units import format_bytes, format_seconds
 
 _SMALLEST_MODEL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
@@ -31,7 +31,7 @@ def _compiler(name: str, needed_for: str) -> str:
 
 
 def _hardware(server: ForkServer, devices: list[dict[str, Any]]) -> Iterator[str]:
-    yield f"Host: {environment.usable_cores()} cores, {format_bytes(psutil.virtual_memory().total)} of memory"
+    yield f"Host: {host.usable_cores()} cores, {format_bytes(psutil.virtual_memory().total)} of memory"
     driver = nvml.driver_version()
     if not devices and driver:
         yield (
@@ -75,12 +75,12 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
         cells.append([case.backend, case.status, f"{stages}; {info.summary}"])
         if case.status != "ok":
             fixes.append(paragraph(f"{case.backend}: {case.reason} Try `pip install -U {info.package}`.", "  "))
-    return [aligned(Grid(["backend", f"trial ({mode})", "can do"], cells, text_columns=3)), *fixes], not fixes
+    return [for_terminal(Grid(["backend", f"trial ({mode})", "can do"], cells, text_columns=3)), *fixes], not fixes
 
 
 def examine() -> tuple[str, bool]:
     """The report, and whether everything that was tried worked."""
-    versions = environment.package_versions()
+    versions = host.package_versions()
     lines = ["Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items())]
     needed = dict.fromkeys(["transformers", *(info.package for info in BACKENDS.values())])
     if missing := [name for name in needed if name not in versions]:

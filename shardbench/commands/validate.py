@@ -11,8 +11,9 @@ from shardbench.errors import UserError
 from shardbench.launcher import preflight
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.launcher.runner import Interrupted
-from shardbench.report import frame, labels, text
-from shardbench.report.grid import Grid
+from shardbench.report import formats, labels
+from shardbench.report.rows import Row
+from shardbench.report.table import Grid
 from shardbench.result import Result
 from shardbench.schema.record import Run
 from shardbench.units import format_bytes, plural
@@ -35,7 +36,7 @@ def run_both(scenario: str, seconds: float, out: Path) -> tuple[Result, Result]:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def errors(predicted: Run, measured: Run) -> list[frame.Row]:
+def errors(predicted: Run, measured: Run) -> list[Row]:
     rows = []
     for guess, truth in zip(predicted.cases, measured.cases, strict=True):
         ours, theirs = metrics.training_peak(guess), metrics.training_peak(truth)
@@ -54,8 +55,8 @@ def errors(predicted: Run, measured: Run) -> list[frame.Row]:
 
 def render(predicted: Run, measured: Run, form: str) -> str:
     rows, mode = errors(predicted, measured), labels.mode(measured)
-    if form in ("csv", "json"):
-        return text.export(form, rows)
+    if form in formats.DATA_FORMATS:
+        return formats.as_data(form, rows)
     cells = [
         [
             row["case"],
@@ -75,4 +76,4 @@ def render(predicted: Run, measured: Run, form: str) -> str:
         else "No case was measured."
     )
     title = f"Peak allocated memory, predicted against {labels.provenance(measured)}"
-    return text.document(form, [title], grid, [], verdict)
+    return formats.document(form, [title], grid, [], verdict)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardbench.errors import UserError
-from shardbench.hardware.environment import usable_cores
+from shardbench.hardware.host import usable_cores
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.schema import store
 from shardbench.schema.events import RankFiles

@@ -14,7 +14,7 @@ import psutil
 
 from shardbench.backends.registry import BACKENDS
 from shardbench.errors import UserError
-from shardbench.hardware.environment import usable_cores
+from shardbench.hardware.host import usable_cores
 from shardbench.launcher import disk, outcomes
 from shardbench.launcher.fork_server import ForkServer, ServerLost, loopback_variables
 from shardbench.redact import redact

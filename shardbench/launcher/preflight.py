@@ -9,7 +9,7 @@ from typing import Any
 from shardbench.analysis import regression
 from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
-from shardbench.hardware import environment
+from shardbench.hardware import host
 from shardbench.launcher import disk, launch
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.launcher.progress import Display
@@ -112,7 +112,7 @@ def _has_model_changed(server: ForkServer, job: Job, since: datetime) -> bool:
 
 def again(server: ForkServer, run: Run, jobs: Sequence[Job]) -> None:
     """Prepare to go on with a stored run, on the machine and the libraries that began it."""
-    now = environment.describe(environment.used_devices(devices(server), jobs))
+    now = host.describe(host.used_devices(devices(server), jobs))
     before, after = (
         {**each.packages, **each.variables, "cpu": each.cpu, "GPUs": [device.name for device in each.devices]}
         for each in (run.environment, now)

@@ -9,7 +9,7 @@ from pathlib import Path
 from shardbench.analysis import fairness, metrics
 from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
-from shardbench.hardware import environment, nvml
+from shardbench.hardware import host, nvml
 from shardbench.hardware.capacity import outside_allocator
 from shardbench.launcher import launch
 from shardbench.launcher.fork_server import POLL_SECONDS, ForkServer, ServerLost
@@ -54,8 +54,8 @@ def new_run(
         scenario=entry.name,
         description=drafts[0].scenario.description,
         repeats=repeats,
-        source=environment.source(),
-        environment=environment.describe(environment.used_devices(server.devices or [], jobs)),
+        source=host.source(),
+        environment=host.describe(host.used_devices(server.devices or [], jobs)),
         cases=cases,
     )
 
@@ -68,7 +68,7 @@ def _judge_alone(case: Case, job: Job) -> None:
     elif failed:
         case.status, case.reason = failed.status, failed.failure.reason if failed.failure else None
         if job.mode == "predicted" and failed.status == "crashed":
-            versions = environment.package_versions()
+            versions = host.package_versions()
             case.reason = (
                 f"{case.reason} If mode cpu or gpu runs this case, the tracer cannot follow it on torch "
                 f"{versions.get('torch')}; docs/prediction.md lists the releases that are known to work."
@@ -143,7 +143,7 @@ class Runner:
 
     def _drain(self) -> None:
         # Predictions measure no time, so they can share the machine.
-        width = min(environment.usable_cores(), 8) if self._jobs[0].mode == "predicted" else 1
+        width = min(host.usable_cores(), 8) if self._jobs[0].mode == "predicted" else 1
         while self._queue or self._running:
             while self._queue and len(self._running) < width and self._queue[0] not in self._running:
                 index = self._queue.popleft()
@@ -173,7 +173,7 @@ class Runner:
             self._running[index] = Running(self._server, job, logs.with_name(f"launch-{attempt + 1}"), self._timeout)
 
     def _other_gpu_users(self, job: Job) -> list[str]:
-        used = environment.used_devices(self._server.devices or [], [job])
+        used = host.used_devices(self._server.devices or [], [job])
         return [
             f"Another process used GPU {number}, which can slow steps and take memory."
             for number, device in enumerate(used)

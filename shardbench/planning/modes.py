@@ -6,7 +6,7 @@ from typing import get_args
 import psutil
 
 from shardbench.errors import UserError, suggest
-from shardbench.hardware.environment import usable_cores
+from shardbench.hardware.host import usable_cores
 from shardbench.planning.expansion import Draft
 from shardbench.schema.job import ModelFacts
 from shardbench.schema.modes import MODES, Mode

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardbench.files import write
-from shardbench.report import canvas, explain, figures, html, labels, plots, text
+from shardbench.report import explain, labels, summary
+from shardbench.report.figures import canvas, gallery, overview
+from shardbench.report.html import pages
 from shardbench.schema.record import Run
 
 
@@ -24,21 +26,23 @@ def _together(runs: Sequence[Run]) -> Run | None:
 
 def build(runs: Sequence[Run], out: Path | None) -> str:
     """The HTML page. With `out`, also write it there, with the figures, Markdown and CSV."""
-    drawn = {f"run-{number}-" * (len(runs) > 1): figures.draw_all(run) for number, run in enumerate(runs, 1)}
+    drawn = {}
+    for number, run in enumerate(runs, 1):
+        drawn[f"run-{number}-" if len(runs) > 1 else ""] = gallery.draw_all(run)
     if together := _together(runs):
-        drawn["all-"] = {"comparison": plots.overview(together)}
+        drawn["all-"] = {"comparison": overview.draw(together)}
     svgs = {
         prefix: {name: canvas.render(figure, "svg") for name, figure in named.items()}
         for prefix, named in drawn.items()
     }
-    page = html.page(list(zip(runs, svgs.values(), strict=False)), svgs.get("all-", {}).get("comparison"))
+    page = pages.page(list(zip(runs, svgs.values(), strict=False)), svgs.get("all-", {}).get("comparison"))
     if out is not None:
         for prefix, named in drawn.items():
             for name, figure in named.items():
                 write(out / f"{prefix}{name}.svg", svgs[prefix][name])
                 write(out / f"{prefix}{name}.png", canvas.render(figure, "png"))
         write(out / "report.html", page)
-        write(out / "report.md", text.render(runs, "md") + "\n")
+        write(out / "report.md", summary.render(runs, "md") + "\n")
         write(out / "explanation.md", "\n\n".join(explain.render(run, "md") for run in runs) + "\n")
-        write(out / "summary.csv", text.render(runs, "csv") + "\n")
+        write(out / "summary.csv", summary.render(runs, "csv") + "\n")
     return page

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardbench.analysis.regression import STEP_TIME, Finding, Judgement
-from shardbench.report import frame, labels, text
-from shardbench.report.conclusion import join
-from shardbench.report.grid import Grid
+from shardbench.report import formats, labels
+from shardbench.report.rows import Row, dataframe
+from shardbench.report.table import Grid
 from shardbench.schema.record import Run
-from shardbench.units import format_bytes, format_seconds
+from shardbench.units import format_bytes, format_seconds, join
 
 if TYPE_CHECKING:
     import pandas
@@ -39,12 +39,12 @@ class Comparison(Judgement):
     def verdict(self) -> str:
         return next((name for name in ("regressed", "inconclusive", "improved") if self._with(name)), "unchanged")
 
-    def rows(self) -> list[frame.Row]:
+    def rows(self) -> list[Row]:
         label = {"mode": labels.mode(self.candidate), "tuning": labels.tuning(self.candidate)}
         return [finding._asdict() | label for finding in self.findings]
 
     def summary(self) -> "pandas.DataFrame":
-        return frame.dataframe(self.rows())
+        return dataframe(self.rows())
 
     def conclusion(self) -> str:
         names = [f"{finding.case} {finding.metric}" for finding in self._with(self.verdict)]
@@ -57,8 +57,8 @@ class Comparison(Judgement):
         }[self.verdict]
 
     def render(self, form: str = "table") -> str:
-        if form in ("csv", "json"):
-            return text.export(form, self.rows())
+        if form in formats.DATA_FORMATS:
+            return formats.as_data(form, self.rows())
         cells = [
             [
                 finding.case,
@@ -75,7 +75,7 @@ class Comparison(Judgement):
         remarks += [f"Changed: {difference}" for difference in self.differences]
         remarks += [f"New, with no baseline: {name}" for name in self.new_cases]
         title = [labels.workload(self.candidate), labels.provenance(self.candidate)]
-        return text.document(form, title, grid, remarks, self.conclusion())
+        return formats.document(form, title, grid, remarks, self.conclusion())
 
     def __repr__(self) -> str:
         return self.render()

@@ -6,22 +6,13 @@ from statistics import fmean
 
 from shardbench.analysis import metrics, stats
 from shardbench.documents import flatten
+from shardbench.report import labels
+from shardbench.schema.keys import Affects
+from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
-from shardbench.units import format_bytes, plural
+from shardbench.schema.scenario import scenario_keys
+from shardbench.units import format_bytes, join
 
-# Cases that differ in any of these do different work, and are never ranked against each other.
-WORK_KEYS = (
-    "model",
-    "ranks",
-    "precision",
-    "batch_size",
-    "seq_len",
-    "grad_accum",
-    "activation_checkpointing",
-    "lora",
-    "quantize",
-    "model_args",
-)
 _SAME_MEMORY = 0.01
 _MAX_GROUPS = 4
 
@@ -30,7 +21,9 @@ def _work(case: Case) -> dict[str, str]:
     settings = case.settings
     # A raw DeepSpeed config can name its own optimizer. Every Adam counts as one, whatever its kernel.
     optimizer = str(flatten(case.job.deepspeed).get("optimizer.type", settings.get("optimizer", "adamw"))).lower()
-    work = {key: json.dumps(settings.get(key), sort_keys=True) for key in WORK_KEYS}
+    work = {key: json.dumps(settings.get(key), sort_keys=True) for key in scenario_keys(Affects.WORK)}
+    # The task that was built counts, whether the user named it or the model's config did.
+    work["task"] = str(case.job.facts.get("task"))
     return work | {"optimizer": optimizer.removesuffix("w")}
 
 
@@ -41,23 +34,11 @@ def by_work(cases: Sequence[Case]) -> list[list[Case]]:
     return list(groups.values())
 
 
-def _setting(case: Case) -> str:
-    ranks = case.ranks
-    if case.backend == "device-map":
-        return (
-            f"{'Predicted' if case.mode == 'predicted' else f'In mode {case.mode}'} for one process with a device map"
-        )
-    unsharded = " (unsharded)" if ranks == 1 else ""
-    return {
-        "gpu": f"On {plural(ranks, 'GPU')}{unsharded}",
-        "emulated": f"Emulating {plural(ranks, 'GPU')}{unsharded}",
-        "cpu": f"On {plural(ranks, 'CPU rank')}{unsharded}",
-        "predicted": f"Predicted for {plural(ranks, 'GPU')}{unsharded}",
-    }.get(case.mode, f"In mode {case.mode}")
-
-
-def join(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+def _opening(run: Run, case: Case) -> str:
+    mode = describe_mode(case.mode)
+    if labels.is_on_null_gpu(run):
+        return f"{mode.opening} {labels.world_size(case, 'null GPU')}"
+    return f"{mode.opening} {labels.world_size(case, mode.rank_noun)}"
 
 
 def _memory(cases: Sequence[Case]) -> str:
@@ -72,10 +53,13 @@ def _memory(cases: Sequence[Case]) -> str:
     return f"{join(leanest)} {verb} {1 - least / most:.0%} less memory than {max(peaks, key=peaks.__getitem__)}"
 
 
-def _speed(cases: Sequence[Case]) -> str | None:
-    if len(cases) < 2 or cases[0].mode == "predicted":
+def _speed(run: Run, cases: Sequence[Case]) -> str | None:
+    mode = describe_mode(cases[0].mode)
+    if len(cases) < 2 or not mode.is_measured:
         return None
-    if cases[0].mode != "gpu" or cases[0].ranks < 2:
+    if labels.is_on_null_gpu(run):
+        return "a null GPU cannot rank their speed"
+    if not (mode.uses_gpu and mode.runs_every_rank) or cases[0].ranks < 2:
         return "only two or more GPUs can rank their speed"
     times = {case.name: metrics.launch_times(case) for case in cases}
     if min(map(len, times.values())) < 2:
@@ -88,12 +72,12 @@ def _speed(cases: Sequence[Case]) -> str | None:
     return f"a step takes {1 - ratio.estimate:.0%} less time under {fastest} than under {slowest}"
 
 
-def _group_sentence(cases: Sequence[Case]) -> str:
+def _group_sentence(run: Run, cases: Sequence[Case]) -> str:
     working = [case for case in cases if case.status == "ok"]
-    clauses = [_memory(working), _speed(working)] if working else []
+    clauses = [_memory(working), _speed(run, working)] if working else []
     if full := [case.name for case in cases if case.status in OUT_OF_MEMORY]:
         clauses.append(f"{join(full)} {'does' if len(full) == 1 else 'do'} not fit")
-    return f"{_setting(cases[0])}, {'; '.join(filter(None, clauses))}."
+    return f"{_opening(run, cases[0])}, {'; '.join(filter(None, clauses))}."
 
 
 def sentence(run: Run) -> str:
@@ -102,8 +86,10 @@ def sentence(run: Run) -> str:
         return "No case ended ok, so there is nothing to compare."
     works, groups = [_work(case) for case in answered], by_work(answered)
     if len(groups) == 1:
-        return _group_sentence(answered)
+        return _group_sentence(run, answered)
     differing = join([key for key in works[0] if len({work[key] for work in works}) > 1])
     comparable = [group for group in groups if len(group) > 1]
     across = f"Cases that differ in {differing} do different work, so no winner is named among them."
-    return " ".join([across, *map(_group_sentence, comparable if len(comparable) <= _MAX_GROUPS else ())])
+    if len(comparable) > _MAX_GROUPS:
+        return across
+    return " ".join([across, *(_group_sentence(run, group) for group in comparable)])

@@ -1,13 +1,14 @@
 """Where the memory went, and why cases differ."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardbench.analysis import advice, metrics
-from shardbench.report import conclusion, labels, text
-from shardbench.report.grid import Grid
+from shardbench.report import conclusion, formats, labels
+from shardbench.report.table import Grid
+from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
-from shardbench.units import format_bytes, format_count, format_seconds
+from shardbench.units import format_bytes, format_count, format_seconds, join
 
 # In the order in which they are stacked.
 COMPONENTS = {
@@ -71,30 +72,33 @@ def _ranks(case: Case) -> dict[str, str]:
     return {f"rank {rank}": format_bytes(peak) for rank, peak in peaks.items()}
 
 
+def _show_setting(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
+
+
 def _in_force(case: Case) -> dict[str, str]:
-    facts, traced = metrics.effective(case), metrics.anatomy(case)
+    read_back, traced = metrics.effective(case), metrics.anatomy(case)
     values = {
-        "stage": facts.get("stage"),
-        "offload": facts.get("offload"),
-        "units": facts.get("units"),
-        "largest unit": facts.get("largest_unit_share") and f"{facts['largest_unit_share']:.0%}",
-        "compute": facts.get("compute_dtype"),
-        "master weights": facts.get("master_dtype"),
-        "gradients": facts.get("gradient_dtype"),
-        "optimizer state": facts.get("optimizer_state_dtype"),
-        "optimizer": facts.get("optimizer"),
-        "optimizer kernel": facts.get("optimizer_kernel"),
-        "attention": facts.get("attention"),
-        "recomputation": facts.get("recomputation"),
-        "zero.Init": facts.get("zero_init"),
+        "stage": read_back.get("stage"),
+        "offload": read_back.get("offload"),
+        "units": read_back.get("units"),
+        "largest unit": read_back.get("largest_unit_share") and f"{read_back['largest_unit_share']:.0%}",
+        "compute": read_back.get("compute_dtype"),
+        "master weights": read_back.get("master_dtype"),
+        "gradients": read_back.get("gradient_dtype"),
+        "optimizer state": read_back.get("optimizer_state_dtype"),
+        "optimizer": read_back.get("optimizer"),
+        "optimizer kernel": read_back.get("optimizer_kernel"),
+        "attention": read_back.get("attention"),
+        "recomputation": read_back.get("recomputation"),
+        "zero.Init": read_back.get("zero_init"),
     }
-    values |= {f"weights, {kind}": format_bytes(size) for kind, size in facts.get("weight_bytes", {}).items()}
+    values |= {f"weights, {kind}": format_bytes(size) for kind, size in read_back.get("weight_bytes", {}).items()}
     for name, totals in traced.collectives.items() if traced else ():
         values[f"{name} a step"] = f"{format_count(totals.count)}: {format_bytes(totals.bytes)}"
-    return {
-        key: "-" if value is None else "yes" if value is True else "no" if value is False else str(value)
-        for key, value in values.items()
-    }
+    return {key: _show_setting(value) for key, value in values.items()}
 
 
 def _difference(case: Case, leanest: Case) -> str | None:
@@ -114,7 +118,7 @@ def _difference(case: Case, leanest: Case) -> str | None:
     ratio = sum(ours.values()) / sum(theirs.values())
     return (
         f"{case.name} needs {format_bytes(extra)} more than {leanest.name} ({ratio:.2f}x). "
-        f"At their peaks it holds {conclusion.join(causes)}."
+        f"At their peaks it holds {join(causes)}."
     )
 
 
@@ -127,16 +131,15 @@ def _differences(cases: list[Case]) -> list[str]:
 
 
 def _failures(run: Run) -> list[str]:
-    return [
-        f"{case.name}: {case.status}. {case.reason}"
-        + (
-            " `shardbench predict` shows what would fill the memory."
-            if case.status in OUT_OF_MEMORY and case.mode != "predicted"
-            else ""
-        )
-        for case in run.cases
-        if case.status != "ok"
-    ]
+    lines = []
+    for case in run.cases:
+        if case.status == "ok":
+            continue
+        line = f"{case.name}: {case.status}. {case.reason}"
+        if case.status in OUT_OF_MEMORY and describe_mode(case.mode).is_measured:
+            line += " `shardbench predict` shows what would fill the memory."
+        lines.append(line)
+    return lines
 
 
 def sections(run: Run) -> list[Section]:
@@ -154,10 +157,9 @@ def sections(run: Run) -> list[Section]:
 
 
 def render(run: Run, form: str = "table") -> str:
-    mode = labels.mode(run)
-    title = [labels.workload(run), labels.provenance(run), f"Memory is {labels.MEMORY.get(mode, mode)}; worst rank."]
-    parts = [text.heading(form, title)]
+    title = [labels.workload(run), labels.provenance(run), f"Memory is {labels.memory(run)}; worst rank."]
+    parts = [formats.heading(form, title)]
     for section in sections(run):
         parts.append(f"#### {section.title}" if form == "md" else f"{section.title}\n{'=' * len(section.title)}")
-        parts += [*(text.draw(form, grid) for grid in section.grids), text.bullets(form, section.lines)]
+        parts += [*(formats.draw(form, grid) for grid in section.grids), formats.bullets(form, section.lines)]
     return "\n\n".join(filter(None, parts))

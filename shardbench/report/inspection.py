@@ -4,8 +4,8 @@ import json
 
 from shardbench.documents import flatten, show
 from shardbench.interop.account import Account
-from shardbench.report import text
-from shardbench.report.grid import Grid
+from shardbench.report import formats
+from shardbench.report.table import Grid
 
 
 def render(account: Account, form: str) -> str:
@@ -25,4 +25,4 @@ def render(account: Account, form: str) -> str:
         if account.errors
         else f"Run it with: shardbench run SCENARIO --config {account.path}"
     )
-    return text.document(form, title, Grid(["key", "what becomes of it"], cells, text_columns=2), remarks, verdict)
+    return formats.document(form, title, Grid(["key", "what becomes of it"], cells, text_columns=2), remarks, verdict)

@@ -30,7 +30,6 @@ LOOSE_PREFETCH = {"zero_optimization": {"stage3_max_reuse_distance": 10**9, "sta
         ("activations", {"seq_len": 4096, "activation_checkpointing": True}, "peak_allocated_bytes"),
         ("optimizer temporaries", {"optimizer_kernel": "foreach", "ranks": 2}, "peak_allocated_bytes"),
         ("optimizer temporaries", {"backends": "ds", "ranks": 2}, "peak_allocated_bytes"),
-        ("fragmentation", {"ranks": 8, "backends": "fairscale", "wrap": "root"}, "peak_reserved_bytes"),
     ],
 )
 def test_following_advice_helps(predict, topic, options, figure):
@@ -41,6 +40,13 @@ def test_following_advice_helps(predict, topic, options, figure):
     after = predict(**merge(options, advice.change))
     assert after.rows()[0]["status"] == "ok"
     assert after.rows()[0][figure] < 0.95 * before.rows()[0][figure]
+
+
+def test_a_smaller_gpu_is_never_advised(predict):
+    result = predict(model=WIDE, ranks=8, backends="fairscale", wrap="root")
+    [advice] = [item for item in advise(result.record.cases[0]) if item.topic == "fragmentation"]
+    assert advice.change == {}
+    assert "gpu-memory" not in result.explain()
 
 
 def test_explain_names_what_makes_the_difference(tiny_fp32):

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import shardbench
 from shardbench import UserError
-from shardbench.report import bundle, conclusion, explain, frame, html, text
+from shardbench.report import bundle, conclusion, explain, summary
+from shardbench.report.html import pages
+from shardbench.report.rows import run_rows
 from shardbench.schema import store
 from shardbench.schema.record import Device, Run
 from tests.conftest import ROOT, cli
@@ -27,8 +29,8 @@ def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):
     for case in run.cases:
         case.job.precision = "bf16"
     run = edited(run, lambda case, number, step: step["phases"].update(step={"peak_reserved_bytes": 77 << 30}))
-    assert "MFU" in text.table(run)
-    assert max(len(line) for page in (text.table(run), explain.render(run)) for line in page.splitlines()) <= 100
+    assert "MFU" in summary.render([run])
+    assert max(len(line) for page in (summary.render([run]), explain.render(run)) for line in page.splitlines()) <= 100
 
 
 def test_only_several_gpus_name_a_winner_on_speed(tiny_fp32):
@@ -92,12 +94,17 @@ def test_users_text_stays_text(tiny_fp32):
         "<script>alert(1)</script> \x1b[2J",
         "$\\bad$ | <b>[x](y)",
     )
-    for page in (bundle.build([run, run], None), html.fragment(run), text.table(run, "md"), explain.render(run, "md")):
+    for page in (
+        bundle.build([run, run], None),
+        pages.fragment(run),
+        summary.render([run], "md"),
+        explain.render(run, "md"),
+    ):
         assert "<script>" not in page
         assert "<b>[" not in page
-    assert r"\| &lt;b&gt;\[x\](y)" in text.table(run, "md")
-    assert "\x1b" not in text.table(run, "md")
-    assert next(csv.DictReader(text.render([run], "csv").splitlines()))["scenario"] == "'=1+1"
+    assert r"\| &lt;b&gt;\[x\](y)" in summary.render([run], "md")
+    assert "\x1b" not in summary.render([run], "md")
+    assert next(csv.DictReader(summary.render([run], "csv").splitlines()))["scenario"] == "'=1+1"
 
 
 def test_pytest_benchmark_loads_the_export(tiny_fp32, tmp_path):
@@ -174,8 +181,8 @@ def test_a_damaged_result_is_read_or_refused_cleanly(tiny_fp32, tmp_path):
         with contextlib.suppress(UserError):
             result = shardbench.load(tmp_path)
             assert isinstance(result.record, Run)
-            assert len(frame.rows(result.record)) == len(result.record.cases)
-            assert repr(result) and result.explain() and html.page([(result.record, {})])
+            assert len(run_rows(result.record)) == len(result.record.cases)
+            assert repr(result) and result.explain() and pages.page([(result.record, {})])
             assert repr(shardbench.compare(result, result))
 
     damage()

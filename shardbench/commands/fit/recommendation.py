@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardbench.analysis import metrics
-from shardbench.report import frame, labels, text
-from shardbench.report.grid import Grid
+from shardbench.report import formats, labels
+from shardbench.report.rows import Row, case_row, dataframe
+from shardbench.report.table import Grid
 from shardbench.schema.record import Case
 from shardbench.units import format_bytes, format_count
 
@@ -47,7 +48,7 @@ class Recommendation:
     is_timed: bool
     notes: list[str]
 
-    def rows(self) -> list[frame.Row]:
+    def rows(self) -> list[Row]:
         return [
             row
             | {
@@ -62,10 +63,10 @@ class Recommendation:
         ]
 
     def summary(self) -> "pandas.DataFrame":
-        return frame.dataframe(self.rows())
+        return dataframe(self.rows())
 
-    def _gain(self, best: frame.Row) -> str:
-        start = frame.row(self.result.record, self.start)
+    def _gain(self, best: Row) -> str:
+        start = case_row(self.result.record, self.start)
         name = f"The starting setup ({self.start.backend})"
         if start["status"] != "ok":
             needs = f", needing {format_bytes(start['peak_allocated_bytes'])}" if start["peak_allocated_bytes"] else ""
@@ -95,8 +96,8 @@ class Recommendation:
         return f"In {limit} a GPU, use {best['backend']} with {_describe(best['settings'])}. {self._gain(best)}"
 
     def render(self, form: str = "table") -> str:
-        if form in ("csv", "json"):
-            return text.export(form, self.rows())
+        if form in formats.DATA_FORMATS:
+            return formats.as_data(form, self.rows())
         headers = [
             "backend",
             "setup",
@@ -130,13 +131,13 @@ class Recommendation:
             if self.is_timed
             else "The order is not timed: it goes by offload, then recomputation, then collective traffic."
         )
-        legend = f"peak: {labels.MEMORY[labels.mode(run)]}. largest batch: predicted, with the same settings. {order}"
+        legend = f"peak: {labels.memory(run)}. largest batch: predicted, with the same settings. {order}"
         title = [
             f"{run.scenario}: {metrics.tokens_per_step(self.start)} tokens a step on "
             f"{self.start.ranks} ranks, {self.start.job.precision}",
             labels.provenance(run),
         ]
-        return text.document(
+        return formats.document(
             form,
             title,
             Grid(headers, cells, text_columns=2) if cells else None,

@@ -10,9 +10,11 @@ from matplotlib.ticker import MaxNLocator
 
 from shardbench.analysis import metrics
 from shardbench.documents import show
-from shardbench.report import canvas, frame, labels, plots
+from shardbench.report import labels
 from shardbench.report.explain import COMPONENTS
+from shardbench.report.figures import canvas, overview
 from shardbench.report.palette import FAILURE, colour, component_colour
+from shardbench.report.rows import Row, case_row, run_rows
 from shardbench.schema.record import Case, Run
 from shardbench.schema.store import slug
 from shardbench.units import byte_unit, format_bytes
@@ -56,9 +58,9 @@ def components(run: Run) -> Figure | None:
     parts = [metrics.components(case) for case in run.cases]
     if not any(parts):
         return None
-    figure, [panel] = canvas.new_chart(run, plots.bar_height(run) + 0.7)
+    figure, [panel] = canvas.new_chart(run, overview.bar_height(run) + 0.7)
     totals = [sum(held.values()) for held in parts]
-    label, unit = plots.memory_axis(run, max(totals))
+    label, unit = overview.memory_axis(run, max(totals))
     left = [0.0] * len(parts)
     for role, name in COMPONENTS.items():
         widths = [held.get(role, 0) / unit for held in parts]
@@ -83,16 +85,16 @@ def components(run: Run) -> Figure | None:
 
 
 def step_time(run: Run) -> Figure | None:
-    rows = frame.rows(run)
+    rows = run_rows(run)
     if not any(row["step_seconds"] for row in rows):
         return None
-    figure, [panel] = canvas.new_chart(run, plots.bar_height(run))
-    plots.time_bars(panel, run, rows)
+    figure, [panel] = canvas.new_chart(run, overview.bar_height(run))
+    overview.time_bars(panel, run, rows)
     return figure
 
 
 def memory_against_throughput(run: Run) -> Figure | None:
-    rows = frame.rows(run)
+    rows = run_rows(run)
     points = [
         (row, style)
         for row, style in zip(rows, _styles(run.cases), strict=True)
@@ -102,7 +104,7 @@ def memory_against_throughput(run: Run) -> Figure | None:
         return None
     figure, [panel] = canvas.new_chart(run, 4.2)
     largest = max(row["peak_allocated_bytes"] for row, _ in points)
-    label, unit = plots.memory_axis(run, largest)
+    label, unit = overview.memory_axis(run, largest)
     for row, style in points:
         x, rate = row["peak_allocated_bytes"] / unit, row["tokens_per_second"]
         panel.plot([x], [rate], **style)
@@ -112,7 +114,7 @@ def memory_against_throughput(run: Run) -> Figure | None:
     panel.set(
         xlabel=label, xlim=(0, 1.1 * largest / unit), ylim=(0, 1.4 * max(row["tokens_per_second"] for row, _ in points))
     )
-    panel.set_ylabel(f"Tokens per second, with 95% interval\n{labels.TIME.get(labels.mode(run), '')}")
+    panel.set_ylabel(f"Tokens per second, with 95% interval\n{labels.time(run)}")
     return _finish(figure, panel, _failed(run))
 
 
@@ -181,17 +183,17 @@ def scaling(run: Run, key: str) -> Figure:
         show(value): value for case in run.cases if type(value := case.varied.get(key)) in (int, float)
     }
     position = numbers if len(numbers) == len(shown) else {value: at for at, value in enumerate(shown)}
-    lines: dict[str, list[tuple[float, Case, frame.Row]]] = {}
+    lines: dict[str, list[tuple[float, Case, Row]]] = {}
     for case in run.cases:
         value = show(case.varied.get(key))
         lines.setdefault(case.name.replace(f" {key}={value}", ""), []).append(
-            (position[value], case, frame.row(run, case))
+            (position[value], case, case_row(run, case))
         )
     rows = [row for points in lines.values() for _, _, row in points]
-    label, unit = plots.memory_axis(run, max(row["peak_allocated_bytes"] or 0 for row in rows))
+    label, unit = overview.memory_axis(run, max(row["peak_allocated_bytes"] or 0 for row in rows))
     metrics = [("peak_allocated_bytes", unit, label)]
     if any(row["tokens_per_second"] for row in rows):
-        metrics.append(("tokens_per_second", 1, f"Tokens per second\n{labels.TIME.get(labels.mode(run), '')}"))
+        metrics.append(("tokens_per_second", 1, f"Tokens per second\n{labels.time(run)}"))
     figure, panels = canvas.new_chart(run, 4.4, len(metrics))
     styles = _styles([points[0][1].model_copy(update={"name": name}) for name, points in lines.items()])
     for panel, (column, divisor, axis_label) in zip(panels, metrics, strict=True):
@@ -228,7 +230,7 @@ def scaling(run: Run, key: str) -> Figure:
 
 def draw_all(run: Run) -> dict[str, Figure]:
     drawn = {
-        "comparison": plots.overview(run),
+        "comparison": overview.draw(run),
         "components": components(run),
         "step-time": step_time(run),
         "memory-throughput": memory_against_throughput(run),

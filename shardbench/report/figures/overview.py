@@ -1,4 +1,4 @@
-"""The figures. Each names its mode and tuning, and keeps failed cases in sight."""
+"""The main figure: memory and step time as bars. It names its mode and tuning, and keeps failed cases in sight."""
 
 from pathlib import Path
 
@@ -6,8 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from shardbench.files import write
-from shardbench.report import canvas, frame, labels
+from shardbench.report import labels
+from shardbench.report.figures import canvas
 from shardbench.report.palette import colour
+from shardbench.report.rows import Row, run_rows
 from shardbench.schema.record import Run
 from shardbench.units import byte_unit, format_bytes, format_seconds
 
@@ -18,10 +20,10 @@ def bar_height(run: Run) -> float:
 
 def memory_axis(run: Run, largest: float) -> tuple[str, int]:
     name, unit = byte_unit(largest)
-    return f"Peak per rank ({name})\n{labels.MEMORY.get(labels.mode(run), labels.mode(run))}", unit
+    return f"Peak per rank ({name})\n{labels.memory(run)}", unit
 
 
-def _memory_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
+def _memory_bars(panel: Axes, run: Run, rows: list[Row]) -> None:
     ends = [max(row["peak_allocated_bytes"] or 0, row["peak_reserved_bytes"] or 0) for row in rows]
     label, unit = memory_axis(run, max(ends))
     for at, (row, end) in enumerate(zip(rows, ends, strict=True)):
@@ -38,7 +40,7 @@ def _memory_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
     canvas.one_row_per_case(panel, run)
 
 
-def time_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
+def time_bars(panel: Axes, run: Run, rows: list[Row]) -> None:
     longest = max(row["step_seconds"] or 0 for row in rows)
     name, unit = ("s", 1.0) if longest >= 1 else ("ms", 1e-3)
     # Two launches can give an interval many times the value, which would flatten every bar.
@@ -50,16 +52,16 @@ def time_bars(panel: Axes, run: Run, rows: list[frame.Row]) -> None:
             panel.plot([row["step_seconds_low"] / unit, end / unit], [at, at], color="black", linewidth=1.2)
             panel.plot([row["step_seconds_low"] / unit], [at], "k|", [end / unit], [at], "k|" if end == high else "k>")
         canvas.annotate_row(panel, at, end / unit, f" {format_seconds(seconds)}" if seconds else "", row["status"])
-    interval = ", with 95% interval" * any(row["step_seconds_high"] for row in rows)
-    panel.set_xlabel(f"Step time ({name}){interval}\n{labels.TIME.get(labels.mode(run), '')}")
+    interval = ", with 95% interval" if any(row["step_seconds_high"] for row in rows) else ""
+    panel.set_xlabel(f"Step time ({name}){interval}\n{labels.time(run)}")
     panel.set_xlim(0, 1.25 * max(ends) / unit)
     canvas.one_row_per_case(panel, run)
 
 
-def overview(run: Run) -> Figure:
-    rows = frame.rows(run)
+def draw(run: Run) -> Figure:
+    rows = run_rows(run)
     is_timed = any(row["step_seconds"] for row in rows)
-    figure, panels = canvas.new_chart(run, bar_height(run), 1 + is_timed, sharey=True)
+    figure, panels = canvas.new_chart(run, bar_height(run), 2 if is_timed else 1, sharey=True)
     _memory_bars(panels[0], run, rows)
     if is_timed:
         time_bars(panels[1], run, rows)

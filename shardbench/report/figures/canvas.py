@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from shardbench.report import labels
 from shardbench.report.palette import FAILURE
-from shardbench.report.text import printable
+from shardbench.report.table import printable
 from shardbench.schema.record import Run
 
 
@@ -22,7 +22,7 @@ class Chart(Figure):
 
 
 def literal(text: str, width: int = 110) -> str:
-    """Users' text, kept out of matplotlib's maths parser."""
+    """Escape users' text, in which matplotlib would read a dollar sign as the start of a formula."""
     return textwrap.fill(printable(text), width, max_lines=3, break_on_hyphens=False).replace("$", r"\$")
 
 
@@ -49,9 +49,11 @@ def one_row_per_case(panel: Axes, run: Run) -> None:
 
 
 def annotate_row(panel: Axes, row: int, x: float, figure: str, status: str) -> None:
-    failed = status != "ok"
-    text = ", ".join(filter(None, [figure, literal(status) * failed]))
-    style: dict[str, Any] = {"color": FAILURE, "fontweight": "bold"} if failed else {}
+    text = figure
+    style: dict[str, Any] = {}
+    if status != "ok":
+        text = f"{figure}, {literal(status)}" if figure else literal(status)
+        style = {"color": FAILURE, "fontweight": "bold"}
     panel.annotate(text, (x, row), (4, 0), textcoords="offset points", va="center", fontsize=8.5, **style)
 
 

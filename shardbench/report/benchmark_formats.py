@@ -8,7 +8,8 @@ from typing import Any
 from shardbench import __version__
 from shardbench.analysis import metrics
 from shardbench.errors import UserError
-from shardbench.report import frame, labels
+from shardbench.report import labels
+from shardbench.report.rows import case_row, run_rows
 from shardbench.schema.record import Case, Run
 from shardbench.units import MIB
 
@@ -23,7 +24,7 @@ def github_benchmark(runs: Sequence[Run]) -> str:
     entries = []
     for run in runs:
         extra = f"{labels.workload(run)}\n{labels.provenance(run)}"
-        for case, row in zip(run.cases, frame.rows(run), strict=True):
+        for case, row in zip(run.cases, run_rows(run), strict=True):
             if peak := row["peak_allocated_bytes"]:
                 entries.append(
                     {"name": f"{_name(run, case)} peak memory", "unit": "MiB", "value": peak / MIB, "extra": extra}
@@ -75,7 +76,7 @@ def pytest_benchmark(runs: Sequence[Run]) -> str:
             "fullname": f"shardbench::{_name(run, case)}",
             "params": None,
             "param": None,
-            "extra_info": frame.row(run, case),
+            "extra_info": case_row(run, case),
             "options": {},
             "stats": _statistics(times),
         }

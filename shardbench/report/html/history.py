@@ -30,8 +30,17 @@ class Entry(NamedTuple):
 
 def entry(run: Run, page: str) -> Entry:
     cases = [regression.snapshot(run, case) for case in run.cases]
-    facts = (run.scenario, run.description, run.started, labels.mode(run), labels.tuning(run), run.source.commit)
-    return Entry(page, *facts, run.environment.packages, cases)
+    return Entry(
+        page=page,
+        scenario=run.scenario,
+        description=run.description,
+        started=run.started,
+        mode=labels.mode(run),
+        tuning=labels.tuning(run),
+        commit=run.source.commit,
+        packages=run.environment.packages,
+        cases=cases,
+    )
 
 
 class Point(NamedTuple):
@@ -104,15 +113,13 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
         for case in run.cases:
             previous[case.name] = case
             for chart in charts:
-                value, finding = (
-                    _value(case, chart.metric),
-                    worse.get((case.name, chart.metric)) or worse.get((case.name, "status")),
-                )
+                value = _value(case, chart.metric)
+                finding = worse.get((case.name, chart.metric)) or worse.get((case.name, "status"))
                 if value is None and case.status in ("ok", "unsupported") and not finding:
                     continue
-                verdict = (
-                    "" if not finding else f", regressed {finding.change:+.1%}" if finding.change else ", regressed"
-                )
+                verdict = ""
+                if finding:
+                    verdict = f", regressed {finding.change:+.1%}" if finding.change else ", regressed"
                 tip = f"{case.name}: {chart.show(value) if value else case.status}{verdict} ({run.started[:16]})"
                 line = chart.lines.setdefault(case.name, Line(case.backend))
                 line.points.append(Point(column, value, run.page, tip, finding is not None))

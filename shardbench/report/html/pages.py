@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from shardbench.analysis import metrics
-from shardbench.report import conclusion, explain, grid, palette
+from shardbench.report import conclusion, explain, palette, summary
 from shardbench.schema.record import Run
 from shardbench.units import format_bytes
 
@@ -16,7 +16,7 @@ from shardbench.units import format_bytes
 @cache
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("shardbench.report"),
+        loader=jinja2.PackageLoader("shardbench.report.html"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -35,7 +35,7 @@ def _view(run: Run, figures: Mapping[str, bytes]) -> dict[str, Any]:
     parts = [metrics.components(case) for case in run.cases]
     return {
         "run": run,
-        "summary": grid.summary(run),
+        "summary": summary.summarise(run),
         "conclusion": conclusion.sentence(run),
         "sections": explain.sections(run),
         "figures": {name: base64.b64encode(svg).decode() for name, svg in figures.items()},
@@ -56,4 +56,4 @@ def page(runs: Sequence[tuple[Run, Mapping[str, bytes]]], overall: bytes | None 
 
 def fragment(run: Run) -> str:
     """For a notebook."""
-    return template("fragment.html").render(summary=grid.summary(run), conclusion=conclusion.sentence(run))
+    return template("fragment.html").render(summary=summary.summarise(run), conclusion=conclusion.sentence(run))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardbench.errors import UserError
 from shardbench.files import write
-from shardbench.report import history, html
+from shardbench.report.html import history, pages
 from shardbench.schema import store
 
 _FILES_PER_TASK = 20
@@ -26,7 +26,7 @@ def _write_page(results: Path, out: Path, file: Path) -> history.Entry | str:
         return str(error).replace(str(file), str(place))
     # Copies of one result share an id, so the page is named after where the file lies.
     page = f"runs/{store.slug(file.parent.name)}-{hashlib.sha256(bytes(place)).hexdigest()[:8]}.html"
-    write(out / page, html.page([(run, {})], home="../index.html"))
+    write(out / page, pages.page([(run, {})], home="../index.html"))
     return history.entry(run, page)
 
 
@@ -43,7 +43,7 @@ def build(results: Path, out: Path) -> list[str]:
     if not entries:
         raise UserError(f"No result under {results} can be read. {skipped[0]}")
     charts, regressions = history.charts(entries)
-    index = html.template("dashboard.html").render(
+    index = pages.template("dashboard.html").render(
         charts=charts,
         runs=sorted(entries, key=lambda entry: (entry.started, entry.page), reverse=True),
         backends={case.backend for entry in entries for case in entry.cases},

@@ -1,0 +1,119 @@
+"""The summary as data: one row for each case. Every other output starts from these rows."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from shardbench.analysis import metrics, stats
+from shardbench.backends.registry import describe_backend
+from shardbench.hardware import gpus
+from shardbench.schema.modes import describe_mode
+from shardbench.schema.record import ROLES, Case, Run
+
+if TYPE_CHECKING:
+    import pandas
+
+Row = dict[str, Any]
+
+
+def _peak_tflops(run: Run, case: Case) -> float | None:
+    """From the catalogue, or else from the user's own description of the GPU."""
+    if card := gpus.find_card(metrics.device(run, case) or ""):
+        return card.tflops
+    tflops = getattr(case.job.gpu, "tflops", None)
+    return tflops if isinstance(tflops, int | float) and tflops > 0 else None
+
+
+def _mfu(run: Run, case: Case, tokens_per_second: float | None) -> float | None:
+    mode = describe_mode(case.mode)
+    # An emulated step has no communication in it, so its figure would be too high. The peak rates are for 16 bits.
+    if not (mode.uses_gpu and mode.runs_every_rank) or case.job.precision == "fp32":
+        return None
+    flops_per_token, tflops = case.job.facts.get("flops_per_token"), _peak_tflops(run, case)
+    if not (flops_per_token and tokens_per_second and tflops):
+        return None
+    gpu_count = max(case.ranks, len(metrics.device_peaks(case)))
+    return flops_per_token * tokens_per_second / (gpu_count * tflops * 1e12)
+
+
+def _checkpoint_columns(case: Case) -> Row:
+    checkpoints = [rank.checkpoint for rank in metrics.trusted_ranks(case) if rank.checkpoint]
+    peaks = metrics.phase_peaks(case)
+    return {
+        "save_seconds": metrics.phase_seconds(case, "save"),
+        "load_seconds": metrics.phase_seconds(case, "load"),
+        "checkpoint_bytes": max((saved.bytes for saved in checkpoints), default=None),
+        "checkpoint_peak_bytes": max((peaks[phase] for phase in ("save", "load") if phase in peaks), default=None),
+        "checkpoint_host_peak_bytes": metrics.host_peak(case, metrics.checkpoint_readings),
+    }
+
+
+def _traced_columns(case: Case) -> Row:
+    traced, parts = metrics.anatomy(case), metrics.components(case)
+    return {
+        "collectives": traced and sum(totals.count for totals in traced.collectives.values()),
+        "collective_bytes": traced and sum(totals.bytes for totals in traced.collectives.values()),
+        **{f"{role}_bytes": parts.get(role, 0) if parts else None for role in ROLES},
+    }
+
+
+def case_row(run: Run, case: Case) -> Row:
+    times = metrics.launch_times(case)
+    seconds = fmean(times) if times else None
+    interval = stats.mean_interval(times)
+    tokens_per_second = metrics.tokens_per_step(case) / seconds if seconds else None
+    completed = metrics.completed(case)
+    losses = (metrics.losses(completed[0]) if completed else []) or [None]
+    fit = metrics.fit(case) if metrics.trusted(case) else None
+    can_shard = describe_backend(case.backend).stages is not None
+    values = {
+        "case": case.name,
+        "backend": case.backend,
+        "mode": case.mode,
+        "ranks": case.ranks,
+        "status": case.status,
+        "reason": case.reason,
+        "parameters": case.job.facts.get("parameters"),
+        "peak_allocated_bytes": metrics.training_peak(case),
+        "peak_reserved_bytes": metrics.training_peak(case, "peak_reserved_bytes"),
+        "setup_peak_bytes": metrics.setup_peak(case),
+        "host_peak_bytes": metrics.host_peak(case),
+        "step_seconds": seconds,
+        "tokens_per_second": tokens_per_second,
+        "first_loss": losses[0],
+        "final_loss": losses[-1],
+        "step_seconds_low": interval and interval.low,
+        "step_seconds_high": interval and interval.high,
+        "mfu": _mfu(run, case, tokens_per_second),
+        "first_grad_norm": metrics.gradient_norm(completed[0]) if losses[0] is not None else None,
+        "device_used_bytes": metrics.training_peak(case, "device_used_bytes"),
+        "allocator_retries": metrics.training_peak(case, "allocator_retries"),
+        "skipped_steps": metrics.skipped_steps(case),
+        "setup_seconds": metrics.phase_seconds(case, "build", "shard"),
+        **_checkpoint_columns(case),
+        "fit": fit and fit.verdict,
+        **_traced_columns(case),
+        "launches": len(completed),
+        "sharded": can_shard and case.ranks > 1 and case.settings.get("stage") != 0,
+        "tuning": case.job.tuning,
+        "scenario": run.scenario,
+        "gpu": metrics.device(run, case) if describe_mode(case.mode).has_gpu_memory else None,
+        "model_class": case.job.facts.get("model_class"),
+        "task": case.job.facts.get("task"),
+        "trainable_parameters": case.job.facts.get("trainable_parameters"),
+    }
+    return values | {key: value for key, value in case.varied.items() if key not in values}
+
+
+def run_rows(run: Run) -> list[Row]:
+    return [case_row(run, case) for case in run.cases]
+
+
+def column_names(table: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(key for values in table for key in values))
+
+
+def dataframe(table: Sequence[Row]) -> "pandas.DataFrame":
+    import pandas
+
+    return pandas.DataFrame(table, columns=column_names(table))

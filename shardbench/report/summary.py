@@ -1,0 +1,84 @@
+"""The summary that `run` prints: a title, a table, notes and a conclusion. The HTML pages show the same parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from shardbench.hardware.capacity import TIGHT_MARGIN
+from shardbench.report import conclusion, formats, labels, notes
+from shardbench.report.rows import Row, run_rows
+from shardbench.report.table import Grid
+from shardbench.schema.record import Run
+from shardbench.units import format_bytes, format_count, format_seconds
+
+
+class Summary(NamedTuple):
+    title: str
+    provenance: str
+    grid: Grid
+    legend: str
+    notes: list[str]
+
+
+def _step(row: Row) -> str:
+    high = row["step_seconds_high"]
+    return format_seconds(row["step_seconds"]) + (f" ±{high / row['step_seconds'] - 1:.0%}" if high else "")
+
+
+def _plain(key: str, show: Callable[[Any], str]) -> tuple[str, Callable[[Row], str]]:
+    return key, lambda row: show(row[key])
+
+
+_COLUMNS = {
+    "peak": _plain("peak_allocated_bytes", format_bytes),
+    "reserved": _plain("peak_reserved_bytes", format_bytes),
+    "set-up": _plain("setup_peak_bytes", format_bytes),
+    "host": _plain("host_peak_bytes", format_bytes),
+    "step": ("step_seconds", _step),
+    "tokens/s": _plain("tokens_per_second", format_count),
+    "MFU": _plain("mfu", "{:.0%}".format),
+    "loss": _plain("final_loss", "{:.4f}".format),
+    "fit": _plain("fit", str),
+}
+
+
+def _legend(run: Run, headers: list[str]) -> str:
+    is_measured = labels.mode_info(run).is_measured
+    meanings = {
+        "peak": f"{labels.memory(run)}; worst rank, while training",
+        "host": "one node" if is_measured else "tensors of one node",
+        "step": f"{labels.time(run)}; slowest rank",
+        "loss": "last step",
+    }
+    if not is_measured:
+        meanings["reserved"] = "an estimate"
+    if run.repeats > 1:
+        meanings["step"] += ", 95% interval over launches"
+    sizes = {case.job.gpu_memory for case in run.cases}
+    size = format_bytes(*sizes) if len(sizes) == 1 else "each case's own GPU"
+    meanings["fit"] = f"in {size}, tight if within {TIGHT_MARGIN:.0%}"
+    return " ".join(f"{header}: {meanings[header]}." for header in headers if header in meanings)
+
+
+def summarise(run: Run) -> Summary:
+    rows = run_rows(run)
+    shown = {header: column for header, column in _COLUMNS.items() if any(row[column[0]] is not None for row in rows)}
+    cells = []
+    for row in rows:
+        figures = ["-" if row[key] is None else show(row) for key, show in shown.values()]
+        cells.append([row["case"], row["status"], *figures])
+    grid = Grid(["case", "status", *shown], cells, text_columns=2)
+    return Summary(labels.workload(run), labels.provenance(run), grid, _legend(run, grid.headers), notes.of_run(run))
+
+
+def _document(run: Run, form: str) -> str:
+    summary = summarise(run)
+    title = [summary.title, summary.provenance]
+    if form == "md" and run.description:
+        title.insert(1, run.description)
+    return formats.document(form, title, summary.grid, [summary.legend, *summary.notes], conclusion.sentence(run))
+
+
+def render(runs: Sequence[Run], form: str = "table") -> str:
+    if form in formats.DATA_FORMATS:
+        return formats.as_data(form, [row for run in runs for row in run_rows(run)])
+    return "\n\n".join(_document(run, form) for run in runs)
