@@ -1,4 +1,4 @@
-"""One rank, from start to end: enter the world, set up, train, report."""
+"""The life of one rank: it joins the process group, sets up the backend, trains, and reports how that ended."""
 
 import importlib
 import os
@@ -49,7 +49,7 @@ def _classify(error: BaseException) -> tuple[Status, str]:
 def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     # torch 2.13 would print this for each of DeepSpeed's and fairscale's collectives, and so slow their steps.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is (deprecated|a private function)", FutureWarning)
-    # Libraries come first, so that none is imported under the predicted mode's stand-in GPU.
+    # Libraries come first, so that none is imported while the predicted mode's stub of torch.cuda is in place.
     backend = importlib.import_module(BACKENDS[job.backend].engine_module)
     if job.driver != "native":
         backend = importlib.import_module(driver_module(job.driver))

@@ -1,4 +1,4 @@
-"""The device, the process group and the memory meter: all that differs between modes."""
+"""The device, the process group and the memory meter: these are all that differs between modes."""
 
 import os
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
 from shardbench.worker.patches import cpu, fake_process_group
-from shardbench.worker.prediction import cuda_kernels, cuda_stub
+from shardbench.worker.prediction import autocast, cuda_kernels, cuda_stub
 from shardbench.worker.prediction.device import DeviceLedger, PredictedMeter
-from shardbench.worker.prediction.fake_tensors import HollowTracker
+from shardbench.worker.prediction.fake_tensors import FakeTensorTracker
 from shardbench.worker.prediction.placement import Placement
 from shardbench.worker.probe.meters import CudaMeter, Meter, TensorMeter
 from shardbench.worker.probe.tracker import Tracker
 
-# The launcher notices silence much sooner, and knows whom to blame.
+# The launcher notices a stalled rank much sooner than this, and can tell which rank is at fault.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
@@ -30,7 +30,9 @@ class World:
     device: torch.device
     meter: Meter
     tracker: Tracker
+    # False in a prediction, whose tensors are fake.
     has_values: bool = True
+    # The indices of the real GPUs that this process uses.
     gpus: Sequence[int] = ()
 
     @property
@@ -43,7 +45,7 @@ class World:
 
     def barrier(self) -> None:
         if dist.get_backend() != "fake":
-            # Left to guess its device, NCCL can pick another rank's.
+            # If NCCL has to guess the device, it can pick another rank's.
             dist.barrier(device_ids=list(self.gpus)[:1] or None)
         self.synchronize()
 
@@ -52,7 +54,9 @@ class World:
 
 
 def join_group(backend: str, rendezvous: str) -> tuple[int, int]:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    """Join the real process group. Returns this process's rank and the world size."""
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     # A file needs no port, so two runs cannot collide.
     store = dist.FileStore(rendezvous, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
@@ -68,7 +72,8 @@ def claim_gpu() -> torch.device:
 def _cpu_world(job: Job, rendezvous: str) -> World:
     cpu.install()
     tracker = Tracker("cpu")
-    return World(*join_group("gloo", rendezvous), torch.device("cpu"), TensorMeter(tracker.ledger), tracker)
+    rank, size = join_group("gloo", rendezvous)
+    return World(rank, size, torch.device("cpu"), TensorMeter(tracker.ledger), tracker)
 
 
 def _cuda_world(job: Job, rendezvous: str) -> World:
@@ -90,13 +95,13 @@ def _predicted_world(job: Job, rendezvous: str) -> World:
         raise Unsupported(f"{job.attention} cannot be traced; attention=sdpa keeps nearly the same tensors.")
     fake_process_group.join(job.ranks)
     ledger = DeviceLedger(job)
-    tracker = HollowTracker(ledger, BACKENDS[job.backend].reduces_on_host(job))
+    tracker = FakeTensorTracker(ledger, BACKENDS[job.backend].reduces_on_host(job))
     if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         tracker.assumptions.add("Assumed: the allocator's default settings, not those in PYTORCH_ALLOC_CONF.")
     cuda_stub.install(ledger)
-    cuda_kernels.install_autocast()
-    # It stays on for the rest of the process.
-    Placement(tracker, cuda_kernels.ROUTES).__enter__()
+    autocast.install()
+    # This mode stays active for the rest of the process.
+    Placement(tracker, cuda_kernels.REPLACEMENTS).__enter__()
     return World(0, job.ranks, torch.device("cuda", 0), PredictedMeter(job, ledger), tracker, has_values=False)
 
 
@@ -104,6 +109,6 @@ _WORLDS = {"gpu": _cuda_world, "emulated": _cuda_world, "cpu": _cpu_world, "pred
 
 
 def enter_world(job: Job, rendezvous: str) -> World:
-    # OpenMP read its variable before the fork, so the count is set again.
+    # OpenMP read this variable before the fork, when it had the fork server's value.
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
     return _WORLDS[job.mode](job, rendezvous)

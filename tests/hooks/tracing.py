@@ -7,7 +7,7 @@ import torch
 from shardbench.worker import world
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.patches import fake_process_group
-from shardbench.worker.prediction import cuda_kernels, cuda_stub, fake_tensors
+from shardbench.worker.prediction import autocast, cuda_kernels, cuda_stub, fake_tensors
 from shardbench.worker.prediction.device import DeviceLedger
 from shardbench.worker.prediction.placement import Placement
 from shardbench.worker.probe.ledger import FIRST_DEVICE
@@ -20,7 +20,7 @@ def mix_devices(**_):
     before(Engine, "backward", lambda engine, loss, is_last: loss.expand(3) + torch.ones(3))
 
 
-def lone_cpu_rank(**_):
+def fake_process_group_on_cpu(**_):
     """The emulated mode's collectives, on the CPU."""
 
     def join(backend, rendezvous):
@@ -33,11 +33,11 @@ def lone_cpu_rank(**_):
 
 def count_as_on_cpu(reporter, **_):
     """The traced peak of step 2, in plain bytes and without what only CUDA would allocate."""
-    cuda_kernels.ROUTES.clear()
+    cuda_kernels.REPLACEMENTS.clear()
     fake_tensors.CUBLAS_WORKSPACE_BYTES = 0
 
     def note(probe):
-        reporter.emit("facts", facts={"counted": sum(probe._ledger.anatomy()["moments"]["peak"].values())})
+        reporter.emit("facts", facts={"counted": sum(probe._ledger.memory_breakdown()["moments"]["peak"].values())})
 
     before(Probe, "_report_milestones", note)
 
@@ -46,8 +46,8 @@ def profile_real_tensors(job, reporter, **_):
     """The same code paths on real CPU tensors, with no dispatch mode, under torch's profiler."""
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
 
-    class Everywhere(fake_tensors.HollowTracker):
-        def place_of(self, tensor):
+    class Everywhere(fake_tensors.FakeTensorTracker):
+        def location_of(self, tensor):
             return FIRST_DEVICE
 
     class NoMeter(Meter):
@@ -61,7 +61,7 @@ def profile_real_tensors(job, reporter, **_):
         tracker = Everywhere(DeviceLedger(job))
         profiler.start()
         cuda_stub.install(tracker.ledger)
-        cuda_kernels.install_autocast()
+        autocast.install()
         Placement(tracker, {}).__enter__()
         return world.World(0, job.ranks, torch.device("cuda", 0), NoMeter(), tracker, has_values=False)
 

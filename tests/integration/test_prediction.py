@@ -119,7 +119,7 @@ def test_auto_predicts_a_large_model_and_claims_no_time_or_loss(predict):
 
 
 def test_the_emulated_collectives_train_every_backend(cpu):
-    result = cpu(model=SMALL, backends=ALL, ranks=1, hook={"name": "lone_cpu_rank"}, tuning="library")
+    result = cpu(model=SMALL, backends=ALL, ranks=1, hook={"name": "fake_process_group_on_cpu"}, tuning="library")
     for case in result.record.cases:
         [launch] = case.launches
         assert launch.status == "ok", launch.failure

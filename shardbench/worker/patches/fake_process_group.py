@@ -11,14 +11,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from shardbench.worker.patches.patch import patch
 
-def _gather(original: Callable[..., Any]) -> Callable[..., Any]:
-    # torch 2.11 writes the output without leaving autograd.
-    return torch.no_grad()(lambda group, *operands, **options: original(group, *operands, **options))
+Method = Callable[..., Any]
 
 
-def _reduce_scatter(original: Callable[..., Any]) -> Callable[..., Any]:
-    # torch 2.11 leaves the output unwritten, and 2.13 refuses fairscale's 2-D bucket, which NCCL accepts.
+def _all_gather(original: Method) -> Method:
+    """torch 2.11 writes the output with autograd enabled, which fails for a parameter."""
+
+    @torch.no_grad()
+    def all_gather(group: Any, *operands: Any, **options: Any) -> Any:
+        return original(group, *operands, **options)
+
+    return all_gather
+
+
+def _reduce_scatter(original: Method) -> Method:
+    """torch 2.11 leaves the output unwritten, and 2.13 refuses fairscale's 2-D bucket, which NCCL accepts."""
+
     @torch.no_grad()
     def reduce_scatter(group: Any, output: Tensor, full: Tensor, *options: Any) -> Any:
         work = original(group, output.view(-1), full.view(-1), *options)
@@ -28,7 +38,9 @@ def _reduce_scatter(original: Callable[..., Any]) -> Callable[..., Any]:
     return reduce_scatter
 
 
-def _reduce_scatter_lists(original: Callable[..., Any]) -> Callable[..., Any]:
+def _reduce_scatter_lists(original: Method) -> Method:
+    """torch 2.11 leaves this output unwritten too."""
+
     @torch.no_grad()
     def reduce_scatter(group: Any, outputs: list[Tensor], parts: list[list[Tensor]], *options: Any) -> Any:
         work = original(group, outputs, parts, *options)
@@ -38,19 +50,18 @@ def _reduce_scatter_lists(original: Callable[..., Any]) -> Callable[..., Any]:
     return reduce_scatter
 
 
-_REPAIRS = {
-    "allgather": _gather,
-    "_allgather_base": _gather,
-    "all_gather_single": _gather,
-    "reduce_scatter": _reduce_scatter_lists,
-    "_reduce_scatter_base": _reduce_scatter,
-    "reduce_scatter_single": _reduce_scatter,
-}
+def _wrap_method(wrapper: Callable[[Method], Method], *names: str) -> None:
+    """torch 2.13 renamed some methods, so each release needs to have only one of the names."""
+    present = [name for name in names if hasattr(dist.ProcessGroup, name)]
+    for name in present or names:
+        original: Any = getattr(dist.ProcessGroup, name, None)
+        patch(dist.ProcessGroup, name, wrapper(original), "the fake process group has to write its outputs")
 
 
 def join(size: int) -> None:
-    """A gather then repeats this rank's shard, and a reduction keeps this rank's values."""
-    for name, repair in _REPAIRS.items():
-        if hasattr(dist.ProcessGroup, name):
-            setattr(dist.ProcessGroup, name, repair(getattr(dist.ProcessGroup, name)))
+    """From here on, a gather repeats this rank's shard, and a reduction keeps this rank's values."""
+    _wrap_method(_all_gather, "allgather")
+    _wrap_method(_all_gather, "_allgather_base", "all_gather_single")
+    _wrap_method(_reduce_scatter_lists, "reduce_scatter")
+    _wrap_method(_reduce_scatter, "_reduce_scatter_base", "reduce_scatter_single")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)

@@ -1,6 +1,7 @@
-"""The predicted mode: each backend's real code, on tensors that have a size and a device but no storage.
+"""The predicted mode runs each backend's real code on fake tensors, which have a size and a device but no memory.
 
-fake_tensors.py gives ops their outputs without computing them, and placement.py makes tensors claim to be on a GPU.
-cuda_stub.py and cuda_kernels.py send libraries down their CUDA paths, and allocator.py turns it all into CUDA's own
-counters. The patches of torch that this needs are global, so each prediction has its own process.
+fake_tensors.py gives ops their outputs without computing them, and placement.py makes tensors report a CUDA device.
+cuda_stub.py, cuda_kernels.py and autocast.py send libraries down their CUDA paths. device.py feeds every allocation to
+allocator.py, a model of CUDA's caching allocator. The patches of torch that this needs are global, so each prediction
+has its own process.
 """

@@ -11,9 +11,12 @@ import torch
 import torch.utils.checkpoint
 
 from shardbench.units import GIB, MIB
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.prediction.device import DeviceLedger
 
 _TOTAL_BYTES = 80 * GIB
+_WHY = "a prediction has no GPU for it to use"
+_DEEPSPEED_OPTIMIZERS = ("FusedAdam", "CPUAdam", "FusedLamb", "FusedLion", "CPULion")
 
 
 def _always(value: Any) -> Callable[..., Any]:
@@ -21,21 +24,26 @@ def _always(value: Any) -> Callable[..., Any]:
 
 
 class Event:
-    """Nothing runs, so everything has finished."""
+    """No kernel runs, so every event has completed."""
 
     __init__ = record = wait = synchronize = _always(None)
-    query, elapsed_time = _always(True), _always(1.0)
+    query = _always(True)
+    elapsed_time = _always(1.0)
 
 
 def _stream_class(ledger: DeviceLedger, streams: list[Any]) -> type:
     numbers = itertools.count()
 
     class Stream:
-        """It matters only because the allocator keeps a pool per stream."""
+        """Streams matter only because the allocator keeps separate pools for each."""
 
-        device, device_index, device_type = torch.device("cuda", 0), 0, 1
+        device = torch.device("cuda", 0)
+        device_index = 0
+        # The number of CUDA in c10::DeviceType.
+        device_type = 1
         wait_stream = wait_event = synchronize = _always(None)
-        query, is_capturing = _always(True), _always(False)
+        query = _always(True)
+        is_capturing = _always(False)
 
         def __init__(self, *_: Any, **__: Any) -> None:
             self.stream_id = self.cuda_stream = next(numbers)
@@ -56,8 +64,25 @@ def _stream_class(ledger: DeviceLedger, streams: list[Any]) -> type:
 
 
 def install(ledger: DeviceLedger) -> None:
-    streams: list[Any] = []
-    stream_class, total = _stream_class(ledger, streams), ledger.limit or _TOTAL_BYTES
+    total = ledger.gpu_memory or _TOTAL_BYTES
+    _stub_device(ledger, total)
+    _stub_streams(ledger)
+    _stub_accelerator()
+    patch(
+        torch.utils.checkpoint,
+        "_allowed_determinism_checks_to_fns",
+        torch.utils.checkpoint._allowed_determinism_checks_to_fns | {"default": _shape_and_dtype},
+        "checkpointing compares devices in hooks that run outside Placement, where every tensor is on the CPU",
+    )
+    if "deepspeed" in sys.modules:
+        _stub_deepspeed(total)
+
+
+def _shape_and_dtype(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"shape": tensor.shape, "dtype": tensor.dtype}
+
+
+def _stub_device(ledger: DeviceLedger, total: int) -> None:
     properties = SimpleNamespace(
         name="predicted",
         major=9,
@@ -68,7 +93,7 @@ def install(ledger: DeviceLedger) -> None:
         memory_bus_width=5120,
         L2_cache_size=50 * MIB,
     )
-    constants = {
+    answers = {
         "is_available": True,
         "is_initialized": True,
         "is_bf16_supported": True,
@@ -79,59 +104,60 @@ def install(ledger: DeviceLedger) -> None:
         "get_device_properties": properties,
         "get_device_name": properties.name,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
-        "default_stream": stream_class(),
         "device": contextlib.nullcontext(),
         "memory_stats": {},
         "mem_get_info": (total, total),
     }
-    constants |= dict.fromkeys(
-        ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0
-    )
-    constants |= dict.fromkeys(
-        (
-            "init",
-            "_lazy_init",
-            "set_device",
-            "synchronize",
-            "reset_peak_memory_stats",
-            "manual_seed",
-            "manual_seed_all",
-            "set_rng_state",
-        )
-    )
-    for name, value in constants.items():
-        setattr(torch.cuda, name, _always(value))
-    torch.cuda.Stream, torch.cuda.Event, torch.cuda.empty_cache = stream_class, Event, ledger.empty_cache
-    torch.cuda.current_stream = lambda device=None: streams[ledger.stream]
-    torch.cuda.stream = lambda stream: stream or contextlib.nullcontext()
-    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.Tensor.record_stream = _always(None)
-    # CUDA builds of torch reach the driver through this module too.
-    torch.accelerator.current_accelerator, torch.accelerator.current_device_index = (
-        _always(torch.device("cuda")),
-        _always(0),
-    )
-    torch.accelerator.set_device_index, torch._C._get_accelerator = _always(None), _always(torch.device("cuda"))
+    for name, answer in answers.items():
+        patch(torch.cuda, name, _always(answer), _WHY)
+    for name in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
+        patch(torch.cuda, name, _always(0), _WHY)
+    for name in ("init", "_lazy_init", "set_device", "synchronize", "reset_peak_memory_stats"):
+        patch(torch.cuda, name, _always(None), _WHY)
+    for name in ("manual_seed", "manual_seed_all", "set_rng_state"):
+        patch(torch.cuda, name, _always(None), _WHY)
+    for name in ("range_push", "range_pop"):
+        patch(torch.cuda.nvtx, name, _always(None), _WHY)
+    patch(torch.cuda, "empty_cache", ledger.empty_cache, _WHY)
+
+
+def _stub_streams(ledger: DeviceLedger) -> None:
+    streams: list[Any] = []
+    stream_class = _stream_class(ledger, streams)
+    patch(torch.cuda, "Stream", stream_class, _WHY)
+    patch(torch.cuda, "Event", Event, _WHY)
+    patch(torch.cuda, "default_stream", _always(stream_class()), _WHY)
+    patch(torch.cuda, "current_stream", lambda device=None: streams[ledger.stream], _WHY)
+    patch(torch.cuda, "stream", lambda stream: stream or contextlib.nullcontext(), _WHY)
+    patch(torch.Tensor, "record_stream", _always(None), _WHY)
+
+
+def _stub_accelerator() -> None:
+    """CUDA builds of torch reach the driver through torch.accelerator too."""
+    patch(torch._C, "_get_accelerator", _always(torch.device("cuda")), _WHY)
+    patch(torch.accelerator, "current_accelerator", _always(torch.device("cuda")), _WHY)
+    patch(torch.accelerator, "current_device_index", _always(0), _WHY)
+    patch(torch.accelerator, "set_device_index", _always(None), _WHY)
     for name in ("is_available", "device_count", "synchronize", "current_stream", "empty_cache"):
-        setattr(torch.accelerator, name, getattr(torch.cuda, name))
-    # Checkpointing compares devices in hooks that run outside Placement, where the true one shows.
-    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda t: {
-        "shape": t.shape,
-        "dtype": t.dtype,
-    }
-    if "deepspeed" in sys.modules:
-        _stub_deepspeed(total)
+        patch(torch.accelerator, name, getattr(torch.cuda, name), _WHY)
 
 
 class _NoKernels:
+    """Stands for a compiled extension. Each of its functions does nothing and reports success."""
+
     def __getattr__(self, name: str) -> Callable[..., int]:
         return _always(0)
 
 
 def _stub_deepspeed(total: int) -> None:
     accelerator = sys.modules["deepspeed.accelerator"].get_accelerator()
-    accelerator.available_memory = _always(total)
-    # Each engine would spend a second importing a compiler that nothing here uses.
-    vars(sys.modules["deepspeed.runtime.engine"])["is_deepcompile_supported"] = _always(False)
-    # Their state is allocated in Python, so they need not be compiled.
-    for builder in ("FusedAdamBuilder", "CPUAdamBuilder", "FusedLambBuilder", "FusedLionBuilder", "CPULionBuilder"):
-        accelerator.get_op_builder(builder).load = _always(_NoKernels())
+    patch(accelerator, "available_memory", _always(total), _WHY)
+    patch(
+        sys.modules["deepspeed.runtime.engine"],
+        "is_deepcompile_supported",
+        _always(False),
+        "each engine would spend a second importing a compiler that nothing here uses",
+    )
+    for optimizer in _DEEPSPEED_OPTIMIZERS:
+        builder = accelerator.get_op_builder(f"{optimizer}Builder")
+        patch(builder, "load", _always(_NoKernels()), "the optimizer allocates in Python, so it need not be compiled")

@@ -1,9 +1,10 @@
 """Which storages are alive, how large they are, and what they hold."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -12,24 +13,35 @@ from shardbench.schema.record import ROLES
 
 _PRECEDENCE = {role: index for index, role in enumerate(ROLES)}
 _ROLE_BY_PHASE = {"forward": "activations", "backward": "activations", "optimizer": "temporaries"}
+# The name of the moment at which each of these phases starts.
+_MOMENT_BY_PHASE = {"backward": "after_forward", "optimizer": "before_update"}
 _TIMELINE_POINTS = 120
-# Where a storage is. On CPU ranks, every tensor counts as on the device.
-HOST, FIRST_DEVICE = 0, 1
+# A storage's location is ON_HOST, or FIRST_DEVICE plus the index of its GPU. On CPU ranks, the CPU is the device.
+ON_HOST = 0
+FIRST_DEVICE = 1
 
 
-class Block:
-    """One storage. Its role may be learnt long after it was allocated, or freed."""
+class Allocation:
+    """The record of one storage. Its role may be learnt long after it was allocated, or even after it was freed."""
 
-    __slots__ = ("hollow", "invented", "key", "pinned", "place", "role", "size", "sources", "watcher")
+    __slots__ = ("is_fake", "is_guessed", "is_pinned", "key", "location", "role", "size", "sources", "watcher")
 
-    def __init__(self, place: int, role: str) -> None:
-        self.place, self.role, self.size, self.key = place, role, 0, 0
-        self.sources: Iterable[Block] = ()
+    def __init__(self, location: int, role: str) -> None:
+        self.location = location
+        self.role = role
+        self.size = 0
+        self.key = 0
+        # The allocations that were joined, summed or cast to make this one.
+        self.sources: Iterable[Allocation] = ()
+        # A weak reference to the storage, whose callback records that it was freed.
         self.watcher: object = None
-        # Used by the predicted mode alone.
-        self.hollow = self.invented = self.pinned = False
+        # The remaining fields are used only in the predicted mode.
+        self.is_fake = False
+        self.is_guessed = False
+        self.is_pinned = False
 
     def label(self, role: str) -> None:
+        """Give it this role, unless it has one that comes earlier in ROLES."""
         if _PRECEDENCE[role] < _PRECEDENCE[self.role]:
             self.role = role
             if role == "gradients":
@@ -38,66 +50,87 @@ class Block:
                     source.label(role)
 
 
+class _SizeChange(NamedTuple):
+    allocation: Allocation
+    change: int
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or an ordinary tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _thin_out(totals_by_phase: list[tuple[str, list[int]]]) -> list[tuple[str, int]]:
+    """Give each phase an equal share of the timeline's points. A point is the highest total that it stands for."""
+    timeline = []
+    for phase, totals in totals_by_phase:
+        stride = math.ceil(len(totals) * len(totals_by_phase) / _TIMELINE_POINTS)
+        for start in range(0, len(totals), stride):
+            timeline.append((phase, max(totals[start : start + stride])))
+    return timeline
 
 
 class Ledger:
     def __init__(self) -> None:
+        # Whether a tracker is feeding it.
         self.is_open = False
         self.phase = "build"
-        self.blocks: dict[int, Block] = {}
-        # A device block with its change in size, or None with the phase that starts.
-        self._history: list[tuple[Block | None, Any]] = []
+        # The live allocations, by the address of their storage's C++ object.
+        self.allocations: dict[int, Allocation] = {}
+        # Each entry is a change of size on a device, or the name of the phase that starts there.
+        self._history: list[_SizeChange | str] = []
         self._step_start = 0
-        self._live: Counter[int] = Counter()
-        self._peaks: Counter[int] = Counter()
+        self._live_bytes: Counter[int] = Counter()
+        self._peak_bytes: Counter[int] = Counter()
 
-    def find(self, tensor: torch.Tensor) -> Block | None:
-        return self.blocks.get(local(tensor).untyped_storage()._cdata)
+    def find(self, tensor: torch.Tensor) -> Allocation | None:
+        return self.allocations.get(local(tensor).untyped_storage()._cdata)
 
-    def add(self, storage: torch.UntypedStorage, place: int, role: str | None = None) -> Block:
-        block = Block(place, role or _ROLE_BY_PHASE.get(self.phase, "other"))
+    def add(self, storage: torch.UntypedStorage, location: int, role: str | None = None) -> Allocation:
+        allocation = Allocation(location, role or _ROLE_BY_PHASE.get(self.phase, "other"))
         size = storage.nbytes()
-        self.attach(block, storage)
-        self.resize(block, size)
-        return block
+        self.attach(allocation, storage)
+        self.resize(allocation, size)
+        return allocation
 
     def adopt(self, storages: Iterable[torch.UntypedStorage]) -> None:
         """Follow storages whose bytes are in the total already."""
         for storage in storages:
-            if storage._cdata not in self.blocks:
-                block = Block(FIRST_DEVICE, "other")
-                block.size = storage.nbytes()
-                self.attach(block, storage)
+            if storage._cdata not in self.allocations:
+                allocation = Allocation(FIRST_DEVICE, "other")
+                allocation.size = storage.nbytes()
+                self.attach(allocation, storage)
 
-    def attach(self, block: Block, storage: torch.UntypedStorage) -> None:
-        """Let the block stand for this storage, in place of any before it, until the storage dies."""
-        self.blocks.pop(block.key, None)
-        block.key = storage._cdata
-        block.watcher = weakref.ref(storage, lambda _: self._release(block))
-        self.blocks[block.key] = block
+    def attach(self, allocation: Allocation, storage: torch.UntypedStorage) -> None:
+        """Make the allocation last as long as this storage does, and forget any storage that it had before."""
+        self.allocations.pop(allocation.key, None)
+        allocation.key = storage._cdata
+        allocation.watcher = weakref.ref(storage, lambda _: self._release(allocation))
+        self.allocations[allocation.key] = allocation
 
-    def _release(self, block: Block) -> None:
-        if self.blocks.pop(block.key, None):
-            self.resize(block, 0)
+    def _release(self, allocation: Allocation) -> None:
+        if self.allocations.pop(allocation.key, None):
+            self.resize(allocation, 0)
 
-    def resize(self, block: Block, size: int) -> None:
-        change, block.size, place = size - block.size, size, block.place
-        live = self._live[place] = self._live[place] + change
-        if live > self._peaks[place]:
-            self._peaks[place] = live
-        if change and place != HOST:
-            self._history.append((block, change))
+    def resize(self, allocation: Allocation, size: int) -> None:
+        location = allocation.location
+        change = size - allocation.size
+        allocation.size = size
+        self._live_bytes[location] += change
+        if self._live_bytes[location] > self._peak_bytes[location]:
+            self._peak_bytes[location] = self._live_bytes[location]
+        if change and location != ON_HOST:
+            self._history.append(_SizeChange(allocation, change))
 
     def label(self, role: str, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if block := self.find(tensor):
-                block.label(role)
+            if allocation := self.find(tensor):
+                allocation.label(role)
 
     def take_peaks(self) -> Counter[int]:
-        """By place, since the last call."""
-        peaks, self._peaks = self._peaks, self._live.copy()
+        """The peak bytes at each location since the last call."""
+        peaks = self._peak_bytes
+        self._peak_bytes = self._live_bytes.copy()
         return peaks
 
     def begin_step(self) -> None:
@@ -105,44 +138,44 @@ class Ledger:
 
     def enter(self, phase: str) -> None:
         self.phase = phase
-        self._history.append((None, phase))
+        self._history.append(phase)
 
     def close(self) -> None:
         self.is_open = False
-        for block in list(self.blocks.values()):
-            block.watcher = None
-        self.blocks.clear()
+        for allocation in list(self.allocations.values()):
+            allocation.watcher = None
+        self.allocations.clear()
         self._history.clear()
 
-    def anatomy(self) -> dict[str, Any]:
-        """The fullest device's bytes by role at the telling moments of the latest step, and their total through it."""
-        places = {block.place for block, _ in self._history if block} or {FIRST_DEVICE}
-        return max(map(self._anatomy_of, places), key=lambda anatomy: anatomy["moments"]["peak"].total())
+    def memory_breakdown(self) -> dict[str, Any]:
+        """For the fullest device and the latest step: bytes by role at four moments, and their total over time."""
+        locations = {entry.allocation.location for entry in self._history if isinstance(entry, _SizeChange)}
+        breakdowns = [self._breakdown_at(location) for location in locations or {FIRST_DEVICE}]
+        return max(breakdowns, key=lambda breakdown: breakdown["moments"]["peak"].total())
 
-    def _anatomy_of(self, place: int) -> dict[str, Any]:
+    def _breakdown_at(self, location: int) -> dict[str, Any]:
         held: Counter[str] = Counter()
-        for block, change in self._history[: self._step_start]:
-            if block and block.place == place:
-                held[block.role] += change
+        for entry in self._history[: self._step_start]:
+            if isinstance(entry, _SizeChange) and entry.allocation.location == location:
+                held[entry.allocation.role] += entry.change
         total = peak = held.total()
         phase = peak_phase = "forward"
-        moments, stretches = {"between_steps": +held, "peak": +held}, [(phase, [total])]
-        for block, change in self._history[self._step_start :]:
-            if block is None:
-                if change != phase:
-                    stretches.append((change, [total]))
-                phase = change
-                if phase != "forward":
-                    moments["after_forward" if phase == "backward" else "before_update"] = +held
-            if block is None or block.place != place:
-                continue
-            held[block.role] += change
-            total += change
-            stretches[-1][1].append(total)
-            if total > peak:
-                peak, peak_phase, moments["peak"] = total, phase, +held
-        timeline = []
-        for name, totals in stretches:
-            stride = -(-len(totals) * len(stretches) // _TIMELINE_POINTS)
-            timeline += [(name, max(totals[at : at + stride])) for at in range(0, len(totals), stride)]
-        return {"moments": moments, "peak_phase": peak_phase, "timeline": timeline}
+        # A Counter's unary plus copies it without the roles that hold nothing.
+        moments = {"between_steps": +held, "peak": +held}
+        totals_by_phase = [(phase, [total])]
+        for entry in self._history[self._step_start :]:
+            if isinstance(entry, str):
+                if entry != phase:
+                    totals_by_phase.append((entry, [total]))
+                phase = entry
+                if phase in _MOMENT_BY_PHASE:
+                    moments[_MOMENT_BY_PHASE[phase]] = +held
+            elif entry.allocation.location == location:
+                held[entry.allocation.role] += entry.change
+                total += entry.change
+                totals_by_phase[-1][1].append(total)
+                if total > peak:
+                    peak = total
+                    peak_phase = phase
+                    moments["peak"] = +held
+        return {"moments": moments, "peak_phase": peak_phase, "timeline": _thin_out(totals_by_phase)}

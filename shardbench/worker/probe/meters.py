@@ -13,8 +13,10 @@ from shardbench.hardware import nvml
 from shardbench.hardware.capacity import allocator_capacity, can_stand_in
 from shardbench.schema.job import Job
 from shardbench.units import format_bytes
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.probe.ledger import FIRST_DEVICE, Ledger
 
+# The fields of one stored Reading.
 Values = dict[str, Any]
 
 
@@ -26,7 +28,7 @@ class Meter:
         raise NotImplementedError
 
     def facts(self) -> dict[str, Any]:
-        """What else it knows, once the last step has run."""
+        """What the meter adds to the rank's record once the last step has run."""
         return {}
 
 
@@ -41,14 +43,18 @@ class HostMeter:
         self._refreshed = -self._SHARE_REFRESH_SECONDS
 
     def read(self) -> Values:
-        if time.monotonic() - self._refreshed >= self._SHARE_REFRESH_SECONDS:  # it walks the page tables
+        # Finding the shared pages walks the page tables, which is too slow to do at every reading.
+        if time.monotonic() - self._refreshed >= self._SHARE_REFRESH_SECONDS:
             memory = self._process.memory_full_info()
-            self._others_share, self._refreshed = memory.rss - memory.pss, time.monotonic()
+            self._others_share = memory.rss - memory.pss
+            self._refreshed = time.monotonic()
         high_water = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         resident = self._process.memory_info().rss
-        # The kernel keeps one high-water mark for a process's whole life; below it, only the ends are known.
+        # The kernel keeps one high-water mark for the whole life of a process. If the mark has not risen, all that
+        # is known of this interval is the resident size at its start and at its end.
         peak = high_water if high_water > self._high_water else max(resident, self._resident)
-        self._high_water, self._resident = high_water, resident
+        self._high_water = high_water
+        self._resident = resident
         return {"host_peak_bytes": max(peak, resident) - self._others_share}
 
 
@@ -58,7 +64,8 @@ class TensorMeter(Meter):
     needs_tracker = True
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._host = ledger, HostMeter()
+        self._ledger = ledger
+        self._host = HostMeter()
 
     def read(self) -> Values:
         peak = self._ledger.take_peaks()[FIRST_DEVICE] if self._ledger.is_open else None
@@ -70,38 +77,47 @@ def gpu_uuid(index: int) -> str:
 
 
 def device_values(job: Job, allocated: list[int], reserved: list[int]) -> Values:
-    """From each device's peaks. Only a device map has more than one."""
+    """A reading from the peaks of each of the process's GPUs. Only a device map has more than one."""
     by_device = {"peaks_by_device": allocated} if job.max_memory else {}
     return {"peak_allocated_bytes": max(allocated), "peak_reserved_bytes": max(reserved)} | by_device
+
+
+def _cap_allocator(job: Job, device: int) -> None:
+    _, total = torch.cuda.mem_get_info(device)
+    if not can_stand_in(total, job):
+        raise Unsupported(
+            f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
+            "try --mode predicted."
+        )
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allocator_capacity(job) / total), device)
 
 
 class CudaMeter(Meter):
     needs_tracker = False
 
     def __init__(self, job: Job, devices: Sequence[int]) -> None:
-        self._job, self._devices, self._host, self._retries = job, devices, HostMeter(), 0
+        self._job = job
+        self._devices = devices
+        self._host = HostMeter()
+        self._retries = 0
         self._uuids = list(map(gpu_uuid, devices))
         self._reset = torch.cuda.reset_peak_memory_stats
-        # DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase.
-        torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats = lambda device=None: None
-        for device in devices if job.gpu_memory else ():
-            room, total = allocator_capacity(job), torch.cuda.mem_get_info(device)[1]
-            if not can_stand_in(total, job):
-                raise Unsupported(
-                    f"A GPU of {format_bytes(total)} cannot stand in for one of {format_bytes(job.gpu_memory)}; "
-                    "try --mode predicted."
-                )
-            torch.cuda.set_per_process_memory_fraction(min(1.0, room / total), device)
+        why = "DeepSpeed and Trainer reset the peak for their own logs, which would hide part of a phase"
+        for module in (torch.cuda, torch.cuda.memory):
+            patch(module, "reset_peak_memory_stats", lambda device=None: None, why)
+        if job.gpu_memory:
+            for device in devices:
+                _cap_allocator(job, device)
 
     def read(self) -> Values:
         stats = [torch.cuda.memory_stats(device) for device in self._devices]
         for device in self._devices:
             self._reset(device)
-        allocated, reserved, retries = (
-            [each.get(key, 0) for each in stats]
-            for key in ("allocated_bytes.all.peak", "reserved_bytes.all.peak", "num_alloc_retries")
-        )
-        new_retries, self._retries = sum(retries) - self._retries, sum(retries)
+        allocated = [counters.get("allocated_bytes.all.peak", 0) for counters in stats]
+        reserved = [counters.get("reserved_bytes.all.peak", 0) for counters in stats]
+        retries = sum(counters.get("num_alloc_retries", 0) for counters in stats)
+        new_retries = retries - self._retries
+        self._retries = retries
         used = max(filter(None, map(nvml.used_bytes, self._uuids)), default=None)
         return (
             device_values(self._job, allocated, reserved)

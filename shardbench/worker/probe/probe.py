@@ -196,7 +196,7 @@ class Probe:
         if self._ledger.is_open:
             self._label_holdings()
             if self._applied in (INSPECTED_STEPS, self._measured_steps + INSPECTED_STEPS):
-                anatomy = self._ledger.anatomy() | {
+                anatomy = self._ledger.memory_breakdown() | {
                     "collectives": self._tracker.collectives,
                     "attention_kernels": sorted(self._tracker.attention_kernels),
                 }

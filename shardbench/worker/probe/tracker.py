@@ -1,4 +1,4 @@
-"""Watch every tensor op, and keep the ledger. This slows a step, so it never runs during a timed one.
+"""Watch every tensor op and record its storages in the ledger. That is slow, so it never runs during a timed step.
 
 Private torch APIs: the dispatch mode, storage identity and use counts, and the running autograd node.
 """
@@ -15,13 +15,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardbench.worker.probe.ledger import FIRST_DEVICE, HOST, Block, Ledger, local
+from shardbench.worker.patches.patch import patch
+from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation, Ledger, local
 
 aten = torch.ops.aten
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
-_ADD, _FROM_PYTHON = aten.add.Tensor, aten.lift_fresh.default
-_ACCUMULATORS = {aten.detach.default, aten.add_.Tensor}
-_MERGERS = {aten.cat.default, aten._to_copy.default, aten.clone.default, _ADD}
+_ADD = aten.add.Tensor
+# torch.tensor() fills its result outside the dispatcher, and then announces it through this op.
+_FROM_PYTHON = aten.lift_fresh.default
+# The ops with which autograd stores a finished gradient on its parameter.
+_STORES_GRADIENT = {aten.detach.default, aten.add_.Tensor}
+# The ops whose output holds the same kind of data as their inputs.
+_JOINS_OR_COPIES = {aten.cat.default, aten._to_copy.default, aten.clone.default, _ADD}
 _ATTENTION_KERNELS = {
     aten._scaled_dot_product_flash_attention.default: "flash",
     aten._scaled_dot_product_flash_attention_for_cpu.default: "flash",
@@ -58,13 +63,15 @@ def tensors_in(value: Any) -> list[Tensor]:
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map_tensors(function, item) for item in value)
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_tensors(function, item) for item in value)
     return value
 
 
 def payload_bytes(operands: Any) -> int:
-    """A collective's full buffer: what a gather yields, or a reduction takes."""
+    """The size of a collective's full buffer, which is the output of a gather or the input of a reduction."""
     return max(sum(tensor.nbytes for tensor in tensors_in(operand)) for operand in operands)
 
 
@@ -82,39 +89,48 @@ def _node_name() -> str:
 
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
-    """For our own look at tensors, which is no part of the work."""
+    """Hide our own inspection of tensors from the tracker, because it is not part of the measured work."""
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
         yield
 
 
 class Tracker(TorchDispatchMode):
+    """The predicted mode overrides `execute`, `record_storage`, `communicate` and `resize_storage`."""
+
     def __init__(self, device_type: str, ledger: Ledger | None = None) -> None:
         super().__init__()
         self.ledger = ledger or Ledger()
         self.collectives: dict[str, dict[str, Any]] = {}
         self.attention_kernels: set[str] = set()
         self.assumptions: set[str] = set()
-        # Tokens and vocabulary size, which mark a tensor as logits.
+        # A tensor with this many rows and columns, which are the tokens and the vocabulary, is taken for logits.
         self.logits_shape: tuple[int, int] | None = None
         self._device_type = device_type
-        self._resize_storage = torch.UntypedStorage.resize_
+        self._real_resize = torch.UntypedStorage.resize_
         self._sole_owner_uses: int | None = None
-        # A GPU is tracked only after its timed steps, so older storages are entered when they are first seen.
-        self._joins_late = device_type == "cuda"
+        # A GPU is tracked only after its timed steps, so older storages are recorded when they are first seen.
+        self._starts_late = device_type == "cuda"
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against compilation costs more than the tracking
+        # torch's guard against compiling a dispatch mode would cost more time than the tracking does.
+        return False
 
     def start(self) -> None:
         self.__enter__()
-        torch.UntypedStorage.resize_ = lambda storage, size: self.resize_storage(storage, size)
+        self._restore_resize = patch(
+            torch.UntypedStorage,
+            "resize_",
+            lambda storage, size: self.resize_storage(storage, size),
+            "the FSDPs free gathered weights with it, which a dispatch mode does not see",
+        )
+        # This backward pass shows `_would_add_in_place` the use counts of a gradient that only autograd holds.
         leaf = torch.ones(1, requires_grad=True)
-        (leaf * 2 + leaf * 3).sum().backward()  # see _would_add_in_place
+        (leaf * 2 + leaf * 3).sum().backward()
         self.ledger.is_open = True
 
     def resume(self) -> None:
-        """Between steps, the same bytes are held as when tracking stopped, but not all in the same storages."""
+        """Start again between two steps. As many bytes are held as when tracking stopped, but in other storages."""
         self.start()
         with untracked():
             tensors = [local(item) for item in gc.get_objects() if issubclass(type(item), Tensor)]
@@ -123,7 +139,7 @@ class Tracker(TorchDispatchMode):
             )
 
     def stop(self) -> None:
-        torch.UntypedStorage.resize_ = self._resize_storage
+        self._restore_resize()
         self.__exit__(None, None, None)
         self.ledger.close()
 
@@ -132,77 +148,88 @@ class Tracker(TorchDispatchMode):
         self.collectives = {}
 
     def resize_storage(self, storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-        """The FSDPs free and refill gathered weights this way, past the dispatcher."""
-        self._resize_storage(storage, size)
-        if block := self.ledger.blocks.get(storage._cdata):
-            self.ledger.resize(block, size)
+        self._real_resize(storage, size)
+        if allocation := self.ledger.allocations.get(storage._cdata):
+            self.ledger.resize(allocation, size)
         return storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it unwraps itself, and the local op comes back here
+            # DTensor then unwraps its operands, and the op on the local shards comes back here.
+            return NotImplemented
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            if types or torch._C._get_dispatch_mode(_FAKE_MODE):  # DTensor works out shapes on fake tensors
+            # DTensor works out shapes under torch's FakeTensorMode, which allocates nothing.
+            if types or torch._C._get_dispatch_mode(_FAKE_MODE):
                 return op(*args, **kwargs)
             return self._observe(op, args, kwargs)
 
     def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        blocks = [self._known(tensor) for tensor in inputs]
-        accumulates = op in _ACCUMULATORS and _node_name().endswith("AccumulateGrad")
-        for tensor, block in zip(inputs, blocks, strict=True):
-            if block and type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):
-                block.label("gathered")  # unless it proves to be the copy that stays
-            if block and accumulates:
-                block.label("gradients")
+        inputs = tensors_in((*args, *kwargs.values()))
+        allocations = [self._allocation_of(tensor) for tensor in inputs]
+        stores_gradient = op in _STORES_GRADIENT and _node_name().endswith("AccumulateGrad")
+        for tensor, allocation in zip(inputs, allocations, strict=True):
+            if allocation and type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):
+                # The copy that stays between steps is labelled "parameters" later, which takes precedence.
+                allocation.label("gathered")
+            if allocation and stores_gradient:
+                allocation.label("gradients")
         if name := collective_name(op):
             return self._observe_collective(name, op, args, kwargs, inputs)
         if kernel := _ATTENTION_KERNELS.get(op):
             self.attention_kernels.add(kernel)
         if op.is_view and op is not _FROM_PYTHON:
             return op(*args, **kwargs)
-        reuses_first = op is _ADD and self._would_add_in_place(inputs, blocks)
-        result = self.execute(op, args, kwargs, inputs, blocks)
-        if reuses_first and blocks[0]:
-            self.ledger.attach(blocks[0], result.untyped_storage())
+        reuses_first = op is _ADD and self._would_add_in_place(inputs, allocations)
+        result = self.execute(op, args, kwargs, inputs, allocations)
+        if reuses_first and allocations[0]:
+            self.ledger.attach(allocations[0], result.untyped_storage())
         for tensor in tensors_in(result):
             if not tensor.is_meta:
-                self._enter_output(op, tensor, inputs, blocks)
+                self._record_output(op, tensor, inputs, allocations)
         return result
 
-    def _place(self, tensor: Tensor) -> int:
-        return FIRST_DEVICE + (tensor.device.index or 0) if tensor.device.type == self._device_type else HOST
+    def _location(self, tensor: Tensor) -> int:
+        return FIRST_DEVICE + (tensor.device.index or 0) if tensor.device.type == self._device_type else ON_HOST
 
-    def _known(self, tensor: Tensor) -> Block | None:
+    def _allocation_of(self, tensor: Tensor) -> Allocation | None:
         storage = tensor.untyped_storage()
-        block = self.ledger.blocks.get(storage._cdata)
-        if block is None and self._joins_late and tensor.is_cuda:
-            return self.ledger.add(storage, self._place(tensor), role="other")
-        return block
+        allocation = self.ledger.allocations.get(storage._cdata)
+        if allocation is None and self._starts_late and tensor.is_cuda:
+            return self.ledger.add(storage, self._location(tensor), role="other")
+        return allocation
 
-    def _enter_output(self, op: Any, tensor: Tensor, inputs: list[Tensor], blocks: list[Block | None]) -> None:
+    def _record_output(
+        self, op: Any, tensor: Tensor, inputs: list[Tensor], allocations: list[Allocation | None]
+    ) -> None:
         storage = tensor.untyped_storage()
-        if block := self.ledger.blocks.get(storage._cdata):
-            if storage.nbytes() != block.size:
-                self.ledger.resize(block, storage.nbytes())
+        if allocation := self.ledger.allocations.get(storage._cdata):
+            if storage.nbytes() != allocation.size:
+                self.ledger.resize(allocation, storage.nbytes())
             return
-        if op is not _FROM_PYTHON and None in blocks and any(storage is given.untyped_storage() for given in inputs):
-            return  # written in place, and never ours
-        block = self.enter_storage(tensor, blocks)
+        if (
+            op is not _FROM_PYTHON
+            and None in allocations
+            and any(storage is given.untyped_storage() for given in inputs)
+        ):
+            # The op wrote in place to a storage that is older than the tracking.
+            return
+        allocation = self.record_storage(tensor, allocations)
         if self.ledger.phase == "backward" and _node_name().endswith("AccumulateGrad"):
-            block.label("communication")  # made by a backend's hook on a finished gradient
-        if op in _MERGERS:
+            # A backend's hook on a finished gradient made it.
+            allocation.label("communication")
+        if op in _JOINS_OR_COPIES:
             if self.ledger.phase == "backward":
-                block.sources = [source for source in blocks if source]
+                allocation.sources = [source for source in allocations if source]
             elif self.ledger.phase == "forward" and inputs and isinstance(inputs[0], torch.nn.Parameter):
-                block.label("gathered")  # autocast's 16-bit copy of a weight
+                # This is autocast's 16-bit copy of a weight.
+                allocation.label("gathered")
         if self.logits_shape and tensor.dim() > 1 and tensor.shape[-1] == self.logits_shape[1]:
             rows = tensor.numel() // tensor.shape[-1]
             if rows == self.logits_shape[0]:
-                block.label("logits")
+                allocation.label("logits")
 
-    def _would_add_in_place(self, inputs: list[Tensor], blocks: list[Block | None]) -> bool:
+    def _would_add_in_place(self, inputs: list[Tensor], allocations: list[Allocation | None]) -> bool:
         """Autograd sums two gradients in place when it alone holds the first, but never under a dispatch mode.
 
         Counting such a sum as in place keeps tied embeddings from costing one gradient too many.
@@ -212,9 +239,15 @@ class Tracker(TorchDispatchMode):
         first, second = inputs
         uses = first._use_count() + torch._C._storage_Use_Count(first.untyped_storage()._cdata)
         if self._sole_owner_uses is None:
-            self._sole_owner_uses = uses  # the counts differ between torch releases, so `start` shows them
+            # The counts differ between torch releases, so they are taken from the backward pass in `start`.
+            self._sole_owner_uses = uses
         same_form = first.shape == second.shape and first.dtype == second.dtype
-        return uses <= self._sole_owner_uses and same_form and blocks[0] is not None and blocks[0].size == first.nbytes
+        return (
+            uses <= self._sole_owner_uses
+            and same_form
+            and allocations[0] is not None
+            and allocations[0].size == first.nbytes
+        )
 
     def _observe_collective(self, name: str, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         self.ledger.label("communication", inputs)
@@ -226,20 +259,18 @@ class Tracker(TorchDispatchMode):
             totals["bytes_by_dtype"][str(inputs[0].dtype).removeprefix("torch.")] += payload_bytes(args)
         return self.communicate(op, args, kwargs)
 
-    # What the predicted mode does differently.
-
     def execute(
-        self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], blocks: list[Block | None]
+        self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], allocations: list[Allocation | None]
     ) -> Any:
         return op(*args, **kwargs)
 
-    def enter_storage(self, tensor: Tensor, input_blocks: list[Block | None]) -> Block:
-        return self.ledger.add(tensor.untyped_storage(), self._place(tensor))
+    def record_storage(self, tensor: Tensor, input_allocations: list[Allocation | None]) -> Allocation:
+        return self.ledger.add(tensor.untyped_storage(), self._location(tensor))
 
     def communicate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._device_type != "cpu" or op.namespace != "c10d":
             return op(*args, **kwargs)
-        # gloo's threads let go of their operands at random moments. Lending them copies makes the count repeat.
+        # gloo's threads release their operands at random moments. Giving them copies makes the peak repeatable.
         copies = map_tensors(torch.clone, args)
         result = op(*copies, **kwargs)
         work = result[-1] if isinstance(result, tuple) else result

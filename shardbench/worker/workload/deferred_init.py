@@ -6,7 +6,7 @@ Anything that cannot be recorded simply runs, and its result is kept.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardbench.worker.probe.tracker import tensors_in
 
 aten = torch.ops.aten
+# After one of these ops on a whole tensor, whatever was written before no longer matters.
 _OVERWRITES = {aten.normal_.default, aten.uniform_.default, aten.fill_.Scalar, aten.zero_.default}
 
 
@@ -22,20 +23,30 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
+class _Write(NamedTuple):
+    op: Any
+    # The shape, strides and offset of the view that the op wrote to.
+    geometry: tuple[Any, ...]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 @dataclass
 class Recipe:
-    """In-place ops on views of one tensor, in order."""
+    """How to make one tensor: the in-place ops that its initialisation ran on it or on its views, in order."""
 
     shape: torch.Size
     dtype: torch.dtype
-    steps: list[tuple[Any, tuple[Any, ...], tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    steps: list[_Write] = field(default_factory=list)
 
     def apply(self, tensor: Tensor, generator: torch.Generator | None = None) -> Tensor:
         if not self.steps:
-            tensor.zero_()  # never initialised, and stray memory would differ between launches
+            # The model never initialised it, and uninitialised memory would differ between launches.
+            tensor.zero_()
         for op, geometry, args, kwargs in self.steps:
-            random = {"generator": generator} if torch.Tag.nondeterministic_seeded in op.tags else {}
-            op(tensor.as_strided(*geometry), *args, **kwargs | random)
+            if torch.Tag.nondeterministic_seeded in op.tags:
+                kwargs = kwargs | {"generator": generator}
+            op(tensor.as_strided(*geometry), *args, **kwargs)
         return tensor
 
     def make(self, device: torch.device, generator: torch.Generator | None) -> Tensor:
@@ -43,7 +54,7 @@ class Recipe:
 
 
 class Recorder(TorchDispatchMode):
-    """Memory from `torch.empty` costs nothing until it is written, so writes to it are noted and not made."""
+    """Memory from `torch.empty` costs nothing until it is written, so writes to it are recorded instead of run."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +62,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
+        # torch's guard against compiling a dispatch mode would cost more time than the recording does.
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,6 +79,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Add an in-place op to its tensor's recipe. Returns False if the op has to run now."""
         if not op._schema.name.endswith("_") or not args or not isinstance(args[0], Tensor):
             return False
         _, recipe = self._pending.get(args[0].untyped_storage()._cdata, (None, None))
@@ -74,11 +87,11 @@ class Recorder(TorchDispatchMode):
             return False
         if op in _OVERWRITES and args[0].numel() == recipe.shape.numel():
             recipe.steps.clear()
-        recipe.steps.append((op, _geometry(args[0]), args[1:], kwargs))
+        recipe.steps.append(_Write(op, _geometry(args[0]), args[1:], kwargs))
         return True
 
     def realise(self, tensor: Tensor) -> None:
-        """Write what was held back, because something is about to read it."""
+        """Run the writes that were recorded for this tensor, because something is about to read it."""
         if pending := self._pending.pop(tensor.untyped_storage()._cdata, None):
             whole, recipe = pending
             recipe.apply(whole)
