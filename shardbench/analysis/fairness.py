@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardbench.analysis import metrics
-from shardbench.backends.registry import BACKENDS
+from shardbench.backends.registry import BACKENDS, describe_backend
 from shardbench.documents import flatten
 from shardbench.schema.job import Job
+from shardbench.schema.keys import Affects
+from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import Case, Launch, Rank
+from shardbench.schema.scenario import scenario_keys
 
 
 class Tolerance(NamedTuple):
@@ -24,21 +27,6 @@ SAME_ROUNDING = Tolerance(loss=5e-4, progress=0.05, norm=0.02)
 OTHER_ROUNDING = Tolerance(loss=5e-3, progress=0.2, norm=0.08)
 # Rounding errors grow chaotically once the loss has collapsed on a repeated batch, so later steps prove nothing.
 COMPARED_STEPS = 5
-# The scenario keys that decide the first loss and gradient, and those that also decide the later losses.
-_FORWARD_KEYS = (
-    "model",
-    "weights",
-    "ranks",
-    "batch_size",
-    "seq_len",
-    "grad_accum",
-    "precision",
-    "dropout",
-    "model_args",
-    "lora",
-    "quantize",
-)
-_UPDATE_KEYS = ("learning_rate", "grad_clip", "optimizer")
 # Raw DeepSpeed keys that change the maths in ways that no scenario key describes.
 _DEEPSPEED_MATHS = ("quantized", "torch_autocast", "communication_data_type", "prescale", "predivide", "buffer_dtype")
 
@@ -66,7 +54,7 @@ def _expected(job: Job) -> dict[str, Any]:
     # On one rank nothing is sharded, and FSDP1 says so.
     if job.ranks > 1 and BACKENDS[job.backend].stages:
         expected |= {"stage": job.stage} | ({"replicas": job.replicas} if job.stage else {})
-    if job.mode != "cpu":
+    if job.mode_info.has_gpu_memory:
         expected["optimizer_device"] = "cuda" if job.offload == "none" else "cpu"
     if "scheduler" not in job.deepspeed:
         expected["learning_rate"] = job.learning_rate
@@ -106,7 +94,7 @@ def own_fault(job: Job, launch: Launch) -> str | None:
         return "Every rank updates the whole model, so nothing is sharded."
     if any(rank.checkpoint and not rank.checkpoint.verified for rank in launch.ranks):
         return "The weights that were loaded from the checkpoint are not the ones that were saved."
-    if job.mode in ("gpu", "cpu"):
+    if job.mode_info.runs_every_rank:
         losses = metrics.losses(launch)
         if None in losses or metrics.gradient_norm(launch) is None:
             return "The loss or the gradient is not finite; try a lower learning_rate."
@@ -115,14 +103,15 @@ def own_fault(job: Job, launch: Launch) -> str | None:
     return None
 
 
-def _signature(case: Case, keys: Sequence[str]) -> str:
-    return json.dumps([case.settings.get(key) if key != "ranks" else case.ranks for key in keys], sort_keys=True)
+def _signature(case: Case, affects: Affects) -> str:
+    settings = case.settings | {"ranks": case.ranks}
+    return json.dumps([settings.get(key) for key in scenario_keys(affects)], sort_keys=True)
 
 
 def _rounds_buffers(case: Case) -> bool:
     """Left to their defaults or to accelerate, the FSDPs round buffers or inputs to 16 bits."""
     uses_defaults = case.job.tuning == "library" or case.settings.get("driver", "native") != "native"
-    return case.job.precision != "fp32" and uses_defaults and case.backend not in ("ds", "ddp")
+    return case.job.precision != "fp32" and uses_defaults and describe_backend(case.backend).rounds_buffers_by_default
 
 
 def _same_forward(first: Case, second: Case) -> bool:
@@ -131,20 +120,20 @@ def _same_forward(first: Case, second: Case) -> bool:
     if any(fragment in raw for fragment in _DEEPSPEED_MATHS):
         return False
     # Another attention kernel, or on a GPU another dtype, draws other dropout masks.
-    kernels = ("attention", "autocast") if first.mode == "gpu" else ("attention",)
+    kernels = ("attention", "autocast") if describe_mode(first.mode).uses_gpu else ("attention",)
     if facts[0].get("dropout") and any(facts[0].get(key) != facts[1].get(key) for key in kernels):
         return False
     # Rounded rotary tables change a trained model's loss by more than any tolerance that could catch a fault.
     if first.settings.get("weights") != "random" and (_rounds_buffers(first) or _rounds_buffers(second)):
         return False
-    return _signature(first, _FORWARD_KEYS) == _signature(second, _FORWARD_KEYS)
+    return _signature(first, Affects.FORWARD) == _signature(second, Affects.FORWARD)
 
 
 def _same_update(first: Case, second: Case) -> bool:
     has_own = any({"optimizer", "scheduler"} & set(case.settings.get("deepspeed") or ()) for case in (first, second))
     if any(metrics.effective(case).get("optimizer_maths_changed") for case in (first, second)):
         return False
-    return not has_own and _signature(first, _UPDATE_KEYS) == _signature(second, _UPDATE_KEYS)
+    return not has_own and _signature(first, Affects.UPDATE) == _signature(second, Affects.UPDATE)
 
 
 def _norms(launch: Launch) -> tuple[float | None, float | None]:
@@ -182,7 +171,7 @@ def _difference(first: Case, second: Case, one: Launch, other: Launch) -> str | 
 
 def peers(cases: Sequence[Case]) -> dict[str, list[Case]]:
     """For each finished case, the others that should do the same maths."""
-    checked = [case for case in cases if case.status == "ok" and case.mode in ("gpu", "cpu")]
+    checked = [case for case in cases if case.status == "ok" and describe_mode(case.mode).runs_every_rank]
     found: dict[str, list[Case]] = {case.name: [] for case in checked}
     for first, second in itertools.combinations(checked, 2):
         if _same_forward(first, second):

@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from shardbench.schema.modes import describe_mode
-from shardbench.schema.record import OUT_OF_MEMORY, Anatomy, Case, Fit, Launch, Rank, Reading, Run
+from shardbench.schema.record import OUT_OF_MEMORY, Case, Fit, Launch, MemoryBreakdown, Rank, Reading, Run
 
 
 def _largest(values: Iterable[int | None]) -> int | None:
@@ -168,7 +168,7 @@ def gradient_norm(launch: Launch) -> float | None:
     return math.sqrt(sum(known) / copies)
 
 
-def anatomy(case: Case) -> Anatomy | None:
+def anatomy(case: Case) -> MemoryBreakdown | None:
     """The traced step of the worst rank."""
     traced = [rank for rank in trusted_ranks(case) if rank.anatomy]
     return max(traced, key=lambda rank: rank_peak(rank) or 0).anatomy if traced else None

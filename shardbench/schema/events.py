@@ -1,17 +1,70 @@
-"""How a rank reports to its launcher: a file of JSON lines, and a few shared bytes that say where it is."""
+"""How a rank reports to its launcher: a file of events as JSON lines, and a few shared bytes that say where it is."""
 
-import json
 import mmap
 import struct
 import time
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Unpack
+
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
+from typing_extensions import TypedDict
+
+from shardbench.schema.record import Checkpoint, Effective, Fit, MemoryBreakdown, Reading, Status, Step, Stored, Update
 
 _POSITION = struct.Struct("qq16s")
 
 
+@with_config(ConfigDict(extra="allow"))
+class RankFields(TypedDict, total=False):
+    """Fields of the stored `Rank`, each of which is sent as soon as it is known."""
+
+    node: int
+    threads: int
+    setup: dict[str, Reading]
+    effective: Effective
+    update: Update
+    anatomy: MemoryBreakdown
+    fit: Fit
+    checkpoint: Checkpoint
+    notes: list[str]
+
+
+class FieldsEvent(Stored):
+    event: Literal["fields"] = "fields"
+    fields: RankFields
+
+
+class StepEvent(Stored):
+    event: Literal["step"] = "step"
+    step: Step
+
+
+class ErrorEvent(Stored):
+    event: Literal["error"] = "error"
+    status: Status
+    message: str
+    # The launcher blames the rank that failed first.
+    time: float = Field(default_factory=time.time)
+
+
+class DoneEvent(Stored):
+    """Every measurement has been sent. On a GPU, the traced steps still follow."""
+
+    event: Literal["done"] = "done"
+
+
+Event = FieldsEvent | StepEvent | ErrorEvent | DoneEvent
+
+
+@cache
+def _event_parser() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
 class Position(NamedTuple):
-    beats: int = 0
+    # It rises whenever the rank makes progress, even within one phase.
+    heartbeats: int = 0
     step: int = 0
     phase: str = "start"
 
@@ -32,17 +85,17 @@ class RankFiles(NamedTuple):
     def position(self) -> Path:
         return self.folder / f"rank-{self.rank}.position"
 
-    def read_events(self) -> list[dict[str, Any]]:
-        """Every complete line; a rank that dies may leave the last one cut."""
+    def read_events(self) -> list[Event]:
+        """Read the complete lines only, because a rank that dies may leave the last one cut short."""
         text = self.events.read_bytes() if self.events.exists() else b""
-        return [json.loads(line) for line in text.split(b"\n")[:-1]]
+        return [_event_parser().validate_json(line) for line in text.split(b"\n")[:-1]]
 
     def read_position(self) -> Position:
         data = self.position.read_bytes() if self.position.exists() else b""
         if len(data) != _POSITION.size:
             return Position()
-        beats, step, phase = _POSITION.unpack(data)
-        return Position(beats, step, phase.rstrip(b"\0").decode())
+        heartbeats, step, phase = _POSITION.unpack(data)
+        return Position(heartbeats, step, phase.rstrip(b"\0").decode())
 
 
 class Reporter:
@@ -55,9 +108,13 @@ class Reporter:
 
     def move(self, phase: str | None = None, step: int | None = None) -> None:
         """Show progress. This makes no system call, so a timed step can afford it."""
-        now = self.position
-        self.position = now = Position(now.beats + 1, now.step if step is None else step, phase or now.phase)
-        _POSITION.pack_into(self._shared, 0, now.beats, now.step, now.phase.encode())
+        before = self.position
+        now = Position(before.heartbeats + 1, before.step if step is None else step, phase or before.phase)
+        self.position = now
+        _POSITION.pack_into(self._shared, 0, now.heartbeats, now.step, now.phase.encode())
 
-    def emit(self, event: str, **fields: Any) -> None:
-        self._events.write(json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n")
+    def emit(self, event: Event) -> None:
+        self._events.write(event.model_dump_json().encode() + b"\n")
+
+    def report(self, **fields: Unpack[RankFields]) -> None:
+        self.emit(FieldsEvent(fields=fields))

@@ -1,8 +1,10 @@
 """The stored result: raw observations, nested as case > launch > rank > step.
 
-Unknown is None, never 0. Keys that this version does not know are kept. docs/results.md describes the format.
+A value that is unknown is None, never 0. Keys that this version does not know are kept.
+docs/results.md describes the format.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -60,6 +62,22 @@ class Reading(Observed):
     host_peak_bytes: Amount | None = None
 
 
+def combine_readings(readings: Sequence[Reading]) -> Reading:
+    """Several intervals as one: the highest of each peak, and the sums of the times and the allocator's retries."""
+    combined: dict[str, Any] = {}
+    for name in Reading.model_fields:
+        values = [value for reading in readings if (value := getattr(reading, name)) is not None]
+        if not values:
+            continue
+        if name in ("seconds", "allocator_retries"):
+            combined[name] = sum(values)
+        elif name == "peaks_by_device":
+            combined[name] = [max(peaks) for peaks in zip(*values, strict=False)]
+        else:
+            combined[name] = max(values)
+    return Reading.model_construct(**combined)
+
+
 class Step(Observed):
     """One optimizer step. A timed step has the single phase 'step'; others have forward, backward and optimizer."""
 
@@ -73,6 +91,7 @@ class Step(Observed):
 class Update(Stored):
     """The first applied update, as this rank's optimizer saw it."""
 
+    # How many parameter elements this rank updated.
     elements: int
     gradient_square_sum: Annotated[Number, Field(ge=0)] | None = None
     norm_before_clipping: float | None = None
@@ -85,9 +104,10 @@ class Collective(Stored):
     bytes_by_dtype: dict[str, Amount] = {}
 
 
-class Anatomy(Stored):
-    """What one traced step held and sent."""
+class MemoryBreakdown(Stored):
+    """What one traced step held in memory, and the collectives that it ran."""
 
+    # Bytes by role, at the peak and at the boundaries of the step's phases.
     moments: dict[str, dict[str, Amount]]
     peak_phase: str
     timeline: list[tuple[str, Amount]]
@@ -111,18 +131,59 @@ class Fit(Stored):
 
 @with_config(ConfigDict(extra="allow"))
 class Effective(TypedDict, total=False):
-    """What was read back from the live objects. Listed are the keys that readers compute with."""
+    """The settings that were in force, read back from the live objects."""
 
-    stage: int
-    replicas: Count
-    largest_unit_share: Number
+    # From the model.
+    attention: str | None
+    dropout: Number
+    quantize: str
+    compute_dtype: str | None
+    micro_batches: Amount
+    # Whether a layer ran again in backward, which is what activation checkpointing does.
     recomputation: bool | None
+
+    # From the torch optimizer that every backend steps in the end.
     optimizer: str
+    optimizer_kernel: str
+    optimizer_device: str
+    # Adafactor updates a flattened shard differently from the matrices that it was made of.
+    optimizer_maths_changed: bool
+    learning_rate: Number
+    weight_decay: Number | None
+    master_dtype: str | None
+    gradient_dtype: str | None
+    optimizer_state_dtype: str | None
+
+    # From the backend's wrapper. `engine` is its class.
+    backend: str
+    engine: str
+    stage: int
+    offload: str
+    replicas: Count
+    # How many groups of parameters are gathered as a whole, and the largest one's share of all parameters.
+    units: Amount
+    largest_unit_share: Number
+    autocast: bool
+    no_sync: bool
+    # This rank's bytes of weights, under keys such as "frozen bfloat16".
+    weight_bytes: dict[str, Amount]
+
+    # From FSDP1.
+    backward_prefetch: str
+
+    # From a device map: the bytes of weights on each device.
+    placed_bytes: dict[str, Amount]
+
+    # From DeepSpeed.
+    deepspeed_config: dict[str, Any]
+    deepspeed_estimate_bytes: Amount
+    zero_init: bool
+    why_no_zero_init: str | None
+    grad_clip: Number | None
+    scheduler: str | None
     reduce_bucket_size: Amount | None
     max_live_parameters: Amount
-    deepspeed_estimate_bytes: Amount
-    placed_bytes: dict[str, Amount]
-    weight_bytes: dict[str, Amount]
+    max_reuse_distance: Amount
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -144,26 +205,16 @@ class Rank(Observed):
     steps: list[Step] = []
     effective: Effective = {}
     update: Update | None = None
-    anatomy: Anatomy | None = None
+    # The memory breakdown. Format version 1 stores it under this name.
+    anatomy: MemoryBreakdown | None = None
     fit: Fit | None = None
     checkpoint: Checkpoint | None = None
     notes: list[str] = []
 
     @cached_property
     def training(self) -> Reading:
-        """All its steps as one reading: the highest of each peak, and the retries together."""
-        readings = [vars(reading) for step in self.steps for reading in step.phases.values()]
-        known = {
-            name: [value for each in readings if (value := each[name]) is not None] for name in Reading.model_fields
-        }
-        combine: dict[str, Any] = {
-            "seconds": sum,
-            "allocator_retries": sum,
-            "peaks_by_device": lambda lists: list(map(max, zip(*lists, strict=False))),
-        }
-        return Reading.model_construct(
-            **{name: combine.get(name, max)(values) for name, values in known.items() if values}
-        )
+        """All of this rank's steps as one reading."""
+        return combine_readings([reading for step in self.steps for reading in step.phases.values()])
 
 
 class Failure(Stored):

@@ -12,11 +12,12 @@ import torch
 
 from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported, UserError
-from shardbench.schema.events import RankFiles, Reporter
+from shardbench.schema.events import ErrorEvent, RankFiles, Reporter
 from shardbench.schema.job import Job
 from shardbench.schema.record import Status
 from shardbench.schema.worker_modules import driver_module
 from shardbench.worker.probe.probe import Probe
+from shardbench.worker.probe.schedule import Schedule
 from shardbench.worker.workload.blueprint import load_adapters
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import enter_world
@@ -56,12 +57,12 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     if job.lora:
         load_adapters()
     world = enter_world(job, rendezvous)
-    reporter.emit("facts", facts={"node": world.node, "threads": torch.get_num_threads()})
+    reporter.report(node=world.node, threads=torch.get_num_threads())
     with Probe(job, world, reporter) as probe:
         workload = Workload(job, world, probe.enter)
-        probe.watch(workload)
+        probe.watch_model(workload.model, workload.first_matmul_layer())
         engine = backend.setup(job, world, workload)
-        probe.measure(engine)
+        Schedule(engine, probe, reporter).run()
     # Leaving early could cut a connection under a peer that is still receiving.
     world.barrier()
 
@@ -72,7 +73,7 @@ def main(job: dict[str, Any], folder: str, rendezvous: str, position: str | None
         train(Job.model_validate(job), reporter, rendezvous)
     except BaseException as error:
         status, message = _classify(error)
-        reporter.emit("error", status=status, message=message)
+        reporter.emit(ErrorEvent(status=status, message=message))
         traceback.print_exc()
         return 1
     return 0

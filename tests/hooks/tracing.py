@@ -37,9 +37,9 @@ def count_as_on_cpu(reporter, **_):
     fake_tensors.CUBLAS_WORKSPACE_BYTES = 0
 
     def note(probe):
-        reporter.emit("facts", facts={"counted": sum(probe._ledger.memory_breakdown()["moments"]["peak"].values())})
+        reporter.report(counted=sum(probe._ledger.memory_breakdown()["moments"]["peak"].values()))
 
-    before(Probe, "_report_milestones", note)
+    before(Probe, "report_memory_breakdown", note)
 
 
 def profile_real_tensors(job, reporter, **_):
@@ -65,15 +65,15 @@ def profile_real_tensors(job, reporter, **_):
         Placement(tracker, {}).__enter__()
         return world.World(0, job.ranks, torch.device("cuda", 0), NoMeter(), tracker, has_values=False)
 
-    def train_and_count(engine, pacer):
-        pacer._extra_steps = 0
+    def train_and_count(engine, schedule):
+        schedule._extra_steps = 0
         for name in ("first", "second"):
-            pacer.begin_step()
+            schedule.begin_step()
             with torch.profiler.record_function(name):
-                losses = engine.step(pacer.enter)
+                losses = engine.step(schedule.enter)
             if name == "second":
-                reporter.emit("facts", facts={"counted": peak_within(name)})
-            pacer.end_step(losses)
+                reporter.report(counted=peak_within(name))
+            schedule.end_step(losses)
             del losses
 
     def peak_within(name):

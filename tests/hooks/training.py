@@ -9,6 +9,7 @@ from shardbench.worker import world
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.patches import cpu
 from shardbench.worker.probe.probe import Probe
+from shardbench.worker.probe.schedule import Schedule
 from shardbench.worker.workload.workload import Workload
 from tests.hooks.wrapping import before
 
@@ -51,11 +52,11 @@ def share_one_gpu(**_):
 def note_cuda_peak(reporter, **_):
     """torch's own figure for the last timed step, read just before the probe reads it."""
 
-    def note(probe, losses):
+    def note(probe):
         if probe._timed:
-            reporter.emit("facts", facts={"torch_peak": torch.cuda.max_memory_allocated()})
+            reporter.report(torch_peak=torch.cuda.max_memory_allocated())
 
-    before(Probe, "end_step", note)
+    before(Probe, "stop_clock", note)
 
 
 def plain_accelerate_on_cpu(**_):
@@ -68,16 +69,18 @@ def skip_loading(**_):
 
 def alternate_with_a_bare_loop(reporter, **_):
     """After each timed step, the same step with no probe at all."""
-    end_step, bare = Probe.end_step, []
+    end_step = Schedule.end_step
+    bare = []
 
-    def end_then_step_bare(probe, losses):
-        was_timed = probe._timed
-        end_step(probe, losses)
+    def end_then_step_bare(schedule, losses):
+        was_timed = schedule._probe._timed
+        end_step(schedule, losses)
         if was_timed:
             torch.distributed.barrier()
             started = time.perf_counter()
-            probe._engine.step(str)
+            schedule._engine.step(str)
             bare.append(time.perf_counter() - started)
-            reporter.emit("facts", facts={"bare_seconds": bare} if len(bare) == probe._job.steps else {})
+            if len(bare) == schedule._job.steps:
+                reporter.report(bare_seconds=bare)
 
-    Probe.end_step = end_then_step_bare
+    Schedule.end_step = end_then_step_bare

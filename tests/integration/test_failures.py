@@ -13,7 +13,7 @@ import pytest
 import shardbench
 from shardbench.launcher import outcomes, runner
 from shardbench.schema import store
-from shardbench.schema.events import RankFiles, Reporter
+from shardbench.schema.events import ErrorEvent, RankFiles, Reporter
 from tests.conftest import ROOT, SMALL, Bench, command, environment, statuses
 
 SMALL_MODEL = [f"--set=model.{key}={value}" for key, value in SMALL.items()]
@@ -62,7 +62,7 @@ def test_a_lost_fork_server_is_replaced_and_secrets_are_not_stored(tmp_path, mon
 
 def test_sigkill_is_out_of_memory_only_if_the_kernel_says_so(tmp_path):
     files = [RankFiles(tmp_path, rank) for rank in range(2)]
-    Reporter(files[0]).emit("error", status="crashed", message="RuntimeError: Connection closed by peer")
+    Reporter(files[0]).emit(ErrorEvent(status="crashed", message="RuntimeError: Connection closed by peer"))
     for oom_killed, status in ((True, "oom_host"), (False, "killed")):
         launch = outcomes.collect(files, outcomes.Ending([1, -signal.SIGKILL], oom_killed))
         assert (launch.status, launch.failure.rank) == (status, 1)

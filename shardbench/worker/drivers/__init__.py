@@ -1,1 +1,1 @@
-"""The same workload through the layers that users train with. Each has `setup`, as a backend does."""
+"""The same workload through accelerate and Trainer. Each module has a function `setup`, as an engine's does."""

@@ -6,19 +6,17 @@ from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwar
 from accelerate.utils import DummyOptim, DummyScheduler, GradientAccumulationPlugin
 from torch import Tensor
 
-from shardbench.interop.deepspeed_export import to_config
 from shardbench.schema.job import Job
 from shardbench.worker.drivers import common
-from shardbench.worker.engines import ddp
-from shardbench.worker.engines.base import Pacer
+from shardbench.worker.engines.base import StepSchedule
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
 
 class AccelerateEngine(common.DriverEngine):
-    def train(self, pacer: Pacer) -> None:
-        self.adopt(self.model, pacer.enter)
-        super().train(pacer)
+    def train(self, schedule: StepSchedule) -> None:
+        self.take_back(self.model, schedule.enter)
+        super().train(schedule)
 
     def step(self, enter: Callable[[str], None]) -> list[Tensor]:
         losses = []
@@ -41,21 +39,21 @@ class AccelerateEngine(common.DriverEngine):
 
 def setup(job: Job, world: World, workload: Workload) -> AccelerateEngine:
     engine = AccelerateEngine(job, world, workload)
-    config = to_config(job) if job.backend == "ds" else {}
+    handover = engine.handover
+    config = handover.deepspeed_config() or {}
     accelerator = engine.accelerator = Accelerator(
         gradient_accumulation_plugin=GradientAccumulationPlugin(
-            job.grad_accum, sync_each_batch=common.syncs_each_batch(job)
+            job.grad_accum, sync_each_batch=handover.syncs_each_batch()
         ),
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config) if config else None,
-        kwargs_handlers=[DistributedDataParallelKwargs(**ddp.options(job))],
+        kwargs_handlers=[DistributedDataParallelKwargs(**handover.ddp_options())],
     )
-    engine.build_model()
-    if job.backend == "fsdp":
-        # FSDP1 replaces the parameters, so the optimizer comes second.
+    handover.build_model()
+    if handover.replaces_parameters:
         engine.model = accelerator.prepare(workload.model)
         engine.optimizer = accelerator.prepare(workload.make_optimizer(engine.model.parameters()))
         return engine
-    # Nothing else may refer to these parameters, or they would stay on the GPU beside FSDP2's shards.
+    # This is a generator, because a list would keep the whole parameters on the GPU beside FSDP2's shards.
     weights = (weight for weight in workload.model.parameters() if weight.requires_grad)
     optimizer = DummyOptim(list(weights)) if "optimizer" in config else workload.make_optimizer(weights)
     scheduler = [DummyScheduler(optimizer)] if "scheduler" in config else []

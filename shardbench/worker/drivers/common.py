@@ -1,4 +1,4 @@
-"""What accelerate and Trainer share: their environment, the model they are handed, and reading them back."""
+"""What accelerate and Trainer share: their environment variables, and reading back the model that they wrapped."""
 
 import importlib
 import os
@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported
-from shardbench.interop import accelerate_export, deepspeed_export
+from shardbench.interop import accelerate_export
 from shardbench.schema.job import Job
+from shardbench.schema.record import Effective
 from shardbench.worker.engines.base import Engine
+from shardbench.worker.engines.handover import Handover
 from shardbench.worker.patches import cpu
-from shardbench.worker.workload.workload import HOST, Workload
+from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-_FSDPS = ("fsdp", "fsdp2")
 
-
-def configure(job: Job, world: World) -> list[str]:
-    """Set the variables that `accelerate launch` would set for the exported config. Returns notes for the result."""
+def _launch_variables(job: Job) -> dict[str, str]:
+    """The variables that `accelerate launch` would set for the exported config."""
     # Checkpointing stays the model's own, as under every other driver.
     config = accelerate_export.to_config(job.model_copy(update={"activation_checkpointing": False}))
     variables = {
@@ -30,106 +30,70 @@ def configure(job: Job, world: World) -> list[str]:
     }
     if classes := variables.pop("FSDP_TRANSFORMER_LAYER_CLS_TO_WRAP", None):
         variables["FSDP_TRANSFORMER_CLS_TO_WRAP"] = classes
+    distributed_type = BACKENDS[job.backend].distributed_type
     variables["ACCELERATE_MIXED_PRECISION"] = mixed_precision(job)
-    variables["ACCELERATE_USE_FSDP"] = str(job.backend in _FSDPS).lower()
-    variables["ACCELERATE_USE_DEEPSPEED"] = str(job.backend == "ds").lower()
+    variables["ACCELERATE_USE_FSDP"] = str(distributed_type == "FSDP").lower()
+    variables["ACCELERATE_USE_DEEPSPEED"] = str(distributed_type == "DEEPSPEED").lower()
     variables["ACCELERATE_USE_PARALLELISM_CONFIG"] = str("parallelism_config" in config).lower()
-    os.environ.update(variables)
-    if world.device.type != "cpu":
-        return []
-    if job.precision == "fp16":
-        raise Unsupported("accelerate has no fp16 on a CPU; try precision=bf16, or --mode predicted.")
-    if job.backend == "fsdp" and job.init == "rank0":
-        raise Unsupported("accelerate loads FSDP1 from rank 0 only on GPUs; try init=deferred.")
-    cpu.install_for_accelerate()
-    return ["accelerate would not distribute on a CPU, so it was told to treat these ranks as GPUs."]
+    return variables
 
 
 def mixed_precision(job: Job) -> str:
-    # DeepSpeed has pure bf16 as a form of its bf16 mode.
-    is_mixed = job.compute_dtype != job.master_dtype or (job.backend == "ds" and job.precision != "fp32")
-    return job.precision.removeprefix("pure-") if is_mixed else "no"
+    if job.precision == "pure-bf16":
+        # DeepSpeed has pure bf16 as a form of its bf16 mode. The others simply train a bf16 model.
+        return "bf16" if BACKENDS[job.backend].uses_deepspeed_config else "no"
+    return "no" if job.precision == "fp32" else job.precision
 
 
-def syncs_each_batch(job: Job) -> bool:
-    """Matched tuning reduces every micro-batch, except where FSDP1's offload would lose gradients."""
-    return job.tuning == "matched" and not (job.backend == "fsdp" and job.offload != "none")
+class _UnwrappedEngine(Engine):
+    """Reads back a model that accelerate left without the wrapper that was asked for, so that the checks can fail."""
+
+    def describe_sharding(self) -> Effective:
+        return {"backend": f"none ({type(self.model).__name__})", "stage": 0}
 
 
 class DriverEngine(Engine):
-    """An engine whose model was wrapped by accelerate, which may have wrapped it otherwise than asked."""
+    """accelerate wraps and trains the model. The backend's own engine only reads it back."""
 
     accelerator: Any
+    _reader: Engine
 
     def __init__(self, job: Job, world: World, workload: Workload) -> None:
         super().__init__(job, world, workload, workload.model, None)
-        self.notes, self.scaler = configure(job, world), None
-        self._backend = importlib.import_module(BACKENDS[job.backend].engine_module)
-        self.defers_reduction = job.backend in _FSDPS and not syncs_each_batch(job)
-
-    def build_model(self) -> None:
-        """Give the model its weights, as far as accelerate needs them."""
-        job, workload = self.job, self.workload
-        if job.backend in _FSDPS and job.wrap == "block":
-            os.environ.setdefault(
-                "FSDP_TRANSFORMER_CLS_TO_WRAP", ",".join({type(block).__name__ for block in workload.blocks})
-            )
-        if job.backend == "fsdp2" and isinstance(job.wrap, int):
-            stacks = (module for module in workload.model.modules() if isinstance(module, nn.ModuleList))
-            if any(sum(weight.numel() for weight in stack.parameters()) > job.wrap for stack in stacks):
-                raise Unsupported("accelerate's size policy picks a ModuleList, which FSDP2 refuses; try wrap=block.")
-        if job.backend == "ds":
-            self.facts = self._backend.build(job, workload, deepspeed_export.to_config(job))
-        elif job.backend == "ddp" or job.init == "eager":
-            workload.fill(workload.model)
-        elif job.init == "rank0":
-            workload.fill_on_first_rank()
-        else:
-            workload.fill(workload.model, device=HOST)
-            self.notes.append(
-                "accelerate has no deferred init for FSDP, so each rank built the whole model on its host."
-            )
-
-    def adopt(self, model: nn.Module, enter: Callable[[str], None]) -> None:
-        self.model = model
-        if self.job.backend == "ddp" and self._is_as_asked():
-            self._backend.set_reduction(model, self.job, self.workload)
-        if self.job.backend == "ds" and self._is_as_asked():
-            self._backend.forget_the_zero_step(model)
-            step = model.step
-
-            # accelerate runs DeepSpeed's update inside its backward.
-            def marked_step(*args: Any, **kwargs: Any) -> None:
-                enter("optimizer")
-                step(*args, **kwargs)
-
-            model.step = marked_step
-
-    def _is_as_asked(self) -> bool:
-        return isinstance(self.model, self._backend.WRAPPER)
-
-    def skipped(self) -> bool:
-        return (
-            not self.model.was_step_applied()
-            if self.job.backend == "ds"
-            else self.accelerator.optimizer_step_was_skipped
+        os.environ.update(_launch_variables(job))
+        if world.device.type == "cpu":
+            if job.precision == "fp16":
+                raise Unsupported("accelerate has no fp16 on a CPU; try precision=bf16, or --mode predicted.")
+            cpu.install_for_accelerate()
+            self.notes.append("accelerate would not distribute on a CPU, so it was told to treat these ranks as GPUs.")
+        self.handover: Handover = importlib.import_module(BACKENDS[job.backend].engine_module).HANDOVER(
+            job, world, workload
         )
 
-    def norm_before_clipping(self) -> float | None:
-        return None
+    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> None:
+        """Call this with the wrapped model, before the first step."""
+        self.model = model
+        self.notes += self.handover.notes
+        if self.handover.is_wrapped_as_asked(model):
+            self._reader = self.handover.take_back(model, enter)
+        else:
+            self._reader = _UnwrappedEngine(self.job, self.world, self.workload, model, None)
+        self.defers_reduction = bool(BACKENDS[self.job.backend].fsdp_version) and not self.handover.syncs_each_batch()
 
-    def holdings(self) -> dict[str, Iterable[Tensor]]:
-        return self._backend.holdings(self.model) if self.job.backend == "ds" else super().holdings()
+    @property
+    def uses_autocast(self) -> bool:
+        return self.handover.gets_autocast and self.accelerator.native_amp
+
+    def skipped(self) -> bool:
+        return self.handover.skipped(self._reader, self.accelerator)
+
+    def tensors_by_role(self) -> dict[str, Iterable[Tensor]]:
+        return self._reader.tensors_by_role()
 
     def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
-        has_own = self._is_as_asked() and hasattr(self._backend, "own_weights")
-        return self._backend.own_weights(self.model) if has_own else super().own_weights()
+        return self._reader.own_weights()
 
-    def sharding(self) -> dict[str, Any]:
-        if not self._is_as_asked():
-            return {"backend": f"none ({type(self.model).__name__})", "stage": 0}
-        autocast = self.job.backend in ("fsdp", "ddp") and self.accelerator.native_amp
-        facts = self._backend.sharding_facts(self.model)
-        if self.job.backend == "fsdp2" and self.job.wrap == "root" and facts["units"] <= 2:
-            facts.pop("stage", None)  # only the root and accelerate's head unit are left, and neither ever reshards
-        return facts | {"backend": self.job.backend, "autocast": autocast}
+    def describe_sharding(self) -> Effective:
+        if isinstance(self._reader, _UnwrappedEngine):
+            return self._reader.describe_sharding()
+        return {**self.handover.describe_sharding(self._reader), "backend": self.job.backend}

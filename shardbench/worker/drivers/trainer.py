@@ -1,4 +1,4 @@
-"""transformers' Trainer, which owns its loop: callbacks tell the probe where it is."""
+"""transformers' Trainer, which owns its loop, so callbacks tell the schedule where it is."""
 
 import itertools
 import tempfile
@@ -9,20 +9,19 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardbench.documents import flatten
-from shardbench.interop.deepspeed_export import to_config
 from shardbench.schema.job import WEIGHT_DECAY, Job
 from shardbench.worker.drivers import common
-from shardbench.worker.engines import ddp
-from shardbench.worker.engines.base import Pacer
+from shardbench.worker.engines.base import StepSchedule
+from shardbench.worker.engines.handover import Handover
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-# The probe stops the run long before this.
+# The schedule stops the run long before this.
 _MAX_STEPS = 1_000_000
 
 
 class _RepeatedBatches:
-    """In place of a DataLoader, which would split this rank's batches again and draw from dropout's generator."""
+    """This replaces a DataLoader, which would split this rank's batches again and draw from dropout's generator."""
 
     def __init__(self, batches: list[Any]) -> None:
         self._batches = batches
@@ -39,40 +38,43 @@ class _Trainer(Trainer):
         return _RepeatedBatches(self.engine.workload.batches)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        # Trainer would exempt biases and norms, which flat parameters cannot.
+        # Trainer would exempt biases and norms, which backends that flatten their parameters cannot do.
         return [name for name, _ in model.named_parameters()]
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
-        self.engine.pacer.enter("forward")
+        self.engine.schedule.enter("forward")
         loss = self.engine.workload.loss(model, inputs["batch"])
         self.engine.losses.append(loss.detach().clone())
-        self.engine.pacer.enter("backward")
+        self.engine.schedule.enter("backward")
         return loss
 
 
 class TrainerEngine(common.DriverEngine, TrainerCallback):
     trainer: _Trainer
-    pacer: Pacer
+    schedule: StepSchedule
+    losses: list[Tensor]
 
-    def train(self, pacer: Pacer) -> None:
-        self.pacer, self.losses = pacer, list[Tensor]()
+    def train(self, schedule: StepSchedule) -> None:
+        self.schedule = schedule
+        self.losses = []
         self.trainer.train()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.adopt(self.trainer.model_wrapped, self.pacer.enter)
-        self.pacer.begin_step()
+        self.take_back(self.trainer.model_wrapped, self.schedule.enter)
+        self.schedule.begin_step()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.pacer.enter("optimizer")
+        self.schedule.enter("optimizer")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        losses, self.losses = self.losses, []
-        self.pacer.end_step(losses)
-        control.should_training_stop = not self.pacer.begin_step()
+        losses = self.losses
+        self.losses = []
+        self.schedule.end_step(losses)
+        control.should_training_stop = not self.schedule.begin_step()
 
 
-def _arguments(job: Job) -> TrainingArguments:
-    config = to_config(job) if job.backend == "ds" else None
+def _arguments(job: Job, handover: Handover) -> TrainingArguments:
+    config = handover.deepspeed_config()
     # Trainer refuses a DeepSpeed config whose numbers differ from its own.
     flat = flatten(config or {})
     beta1, beta2 = flat.get("optimizer.params.betas", (0.9, 0.999))
@@ -88,13 +90,13 @@ def _arguments(job: Job) -> TrainingArguments:
         warmup_steps=flat.get("scheduler.params.warmup_num_steps", 0),
         lr_scheduler_type="constant",
         max_grad_norm=job.grad_clip or 0.0,
-        max_steps=flat.get("scheduler.params.total_num_steps", _MAX_STEPS) if job.backend == "ds" else _MAX_STEPS,
+        max_steps=flat.get("scheduler.params.total_num_steps", _MAX_STEPS),
         bf16=common.mixed_precision(job) == "bf16",
         fp16=common.mixed_precision(job) == "fp16",
         deepspeed=config,
-        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": common.syncs_each_batch(job)}},
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": handover.syncs_each_batch()}},
         ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=ddp.options(job).get("broadcast_buffers"),
+        ddp_broadcast_buffers=handover.ddp_options().get("broadcast_buffers"),
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
@@ -104,11 +106,13 @@ def _arguments(job: Job) -> TrainingArguments:
 
 def setup(job: Job, world: World, workload: Workload) -> TrainerEngine:
     engine = TrainerEngine(job, world, workload)
-    arguments = _arguments(job)
-    engine.build_model()
+    arguments = _arguments(job, engine.handover)
+    engine.handover.build_model()
     trainer = _Trainer(workload.model, arguments, optimizer_cls_and_kwargs=workload.optimizer_recipe())
     # The loss is a plain mean, which Trainer must divide by the accumulation.
     trainer.model_accepts_loss_kwargs = False
-    engine.trainer, engine.accelerator, trainer.engine = trainer, trainer.accelerator, engine
+    trainer.engine = engine
+    engine.trainer = trainer
+    engine.accelerator = trainer.accelerator
     trainer.add_callback(engine)
     return engine

@@ -1,1 +1,1 @@
-"""One module per backend, each with `setup(job, world, workload) -> Engine`."""
+"""One module for each backend, with a function `setup(job, world, workload)` that returns its Engine."""

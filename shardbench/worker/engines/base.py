@@ -1,4 +1,4 @@
-"""The one training loop. Backends override its small steps, and never measure."""
+"""The one training loop. A backend's engine overrides its small steps, and never measures anything."""
 
 import contextlib
 from collections import Counter
@@ -11,23 +11,25 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardbench.schema.job import Job
+from shardbench.schema.record import Effective
 from shardbench.worker.engines import checkpoint
 from shardbench.worker.engines.loss_scaler import LossScaler
 from shardbench.worker.probe.ledger import local
+from shardbench.worker.probe.readback import dtype_name
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
 
-class Pacer(Protocol):
-    """What an engine tells the probe."""
+class StepSchedule(Protocol):
+    """A training loop asks it whether to take another step, and tells it which phase begins."""
 
     def begin_step(self) -> bool: ...
     def enter(self, phase: str) -> None: ...
     def end_step(self, losses: list[Tensor]) -> None: ...
 
 
-def unit_facts(sizes: Sequence[int]) -> dict[str, Any]:
-    """From the parameter count of each thing that is gathered as a whole."""
+def describe_units(sizes: Sequence[int]) -> Effective:
+    """`sizes` holds the parameter count of each unit, which is a group of parameters that is gathered as a whole."""
     return {"units": len(sizes), "largest_unit_share": max(sizes) / sum(sizes)}
 
 
@@ -39,39 +41,31 @@ def device_mesh(job: Job, world: World) -> DeviceMesh:
     )
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 class Engine:
-    # For backends that have no mixed precision of their own.
+    # This is set by backends that have no mixed precision of their own.
     needs_autocast = False
-    # For backends whose accumulation is wrong unless only the last micro-batch is reduced.
+    # This is set by backends whose accumulation is wrong unless only the last micro-batch is reduced.
     defers_reduction = False
 
-    def __init__(
-        self,
-        job: Job,
-        world: World,
-        workload: Workload,
-        model: nn.Module,
-        optimizer: Any,
-        facts: dict[str, Any] | None = None,
-    ) -> None:
-        self.facts = facts or {}
-        self.job, self.world, self.workload, self.model, self.optimizer = job, world, workload, model, optimizer
+    def __init__(self, job: Job, world: World, workload: Workload, model: nn.Module, optimizer: Any) -> None:
+        self.job = job
+        self.world = world
+        self.workload = workload
+        self.model = model
+        self.optimizer = optimizer
         self.scaler = LossScaler(world.device) if job.precision == "fp16" else None
+        # Sentences for the result, on whatever the user would not expect of this case.
         self.notes: list[str] = []
         self._norm: Tensor | None = None
 
-    def train(self, pacer: Pacer) -> None:
-        while pacer.begin_step():
-            pacer.end_step(self.step(pacer.enter))
+    def train(self, schedule: StepSchedule) -> None:
+        while schedule.begin_step():
+            schedule.end_step(self.step(schedule.enter))
 
     def step(self, enter: Callable[[str], None]) -> list[Tensor]:
-        losses, batches = [], self.workload.batches
-        for number, batch in enumerate(batches, 1):
-            is_last = number == len(batches)
+        losses = []
+        for number, batch in enumerate(self.workload.batches, 1):
+            is_last = number == len(self.workload.batches)
             with self.accumulating(is_last):
                 enter("forward")
                 with self._autocast():
@@ -84,16 +78,23 @@ class Engine:
         self.update()
         return losses
 
+    @property
+    def uses_autocast(self) -> bool:
+        return self.needs_autocast and self.job.compute_dtype != self.job.master_dtype
+
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.needs_autocast and self.job.compute_dtype != self.job.master_dtype:
+        if self.uses_autocast:
             return torch.autocast(self.world.device.type, self.workload.compute_dtype)
         return contextlib.nullcontext()
 
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        return self.model.no_sync() if self.defers_reduction and not is_last else contextlib.nullcontext()
+        if self.defers_reduction and not is_last:
+            return self.model.no_sync()
+        return contextlib.nullcontext()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        (loss * ((self.scaler.scale if self.scaler else 1) / self.job.grad_accum)).backward()
+        scale = self.scaler.scale if self.scaler else 1
+        (loss * (scale / self.job.grad_accum)).backward()
 
     def update(self) -> None:
         if self.scaler:
@@ -102,27 +103,15 @@ class Engine:
             if self.job.grad_clip:
                 self._norm = self.clip(self.job.grad_clip)
             self.optimizer.step()
-        # Not the optimizer's: under OSS that one leaves other ranks' gradients behind.
+        # Under fairscale's OSS, optimizer.zero_grad() would leave the gradients of other ranks' parameters behind.
         self.model.zero_grad()
 
     def clip(self, limit: float) -> Tensor:
         return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def skipped(self) -> bool:
+        """Whether the latest step overflowed, so that the weights were not updated."""
         return self.scaler is not None and self.scaler.overflowed
-
-    # Asked outside the timed interval.
-
-    def norm_before_clipping(self) -> float | None:
-        return None if self._norm is None else local(self._norm).item()
-
-    def holdings(self) -> dict[str, Iterable[Tensor]]:
-        """Long-lived tensors by role, beyond those that the optimizer shows."""
-        return {"parameters": [tensor for _, tensor in self.own_weights()]}
-
-    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """Each parameter, with this rank's part of it."""
-        return [(weight, local(weight)) for weight in self.model.parameters()]
 
     def save(self, kind: str, folder: Path) -> None:
         checkpoint.save(self.model, self.optimizer, kind, folder)
@@ -130,22 +119,34 @@ class Engine:
     def load(self, kind: str, folder: Path) -> None:
         checkpoint.load(self.model, self.optimizer, kind, folder)
 
-    def describe(self) -> dict[str, Any]:
-        """What is in force, read from the live objects."""
-        held: Counter[str] = Counter()
-        for weight, tensor in self.own_weights():
-            held[f"{'trainable' if weight.requires_grad else 'frozen'} {name_of(tensor.dtype)}"] += tensor.nbytes
-        return (
-            {
-                "weight_bytes": dict(held),
-                "engine": type(self.model).__name__,
-                "no_sync": self.defers_reduction and self.job.grad_accum > 1,
-                "autocast": isinstance(self._autocast(), torch.autocast),
-            }
-            | self.facts
-            | self.sharding()
-        )
+    # The probe calls the following methods outside the timed interval.
 
-    def sharding(self) -> dict[str, Any]:
-        """At least `stage` and `offload`; `unit_facts` where parameters are sharded."""
+    def norm_before_clipping(self) -> float | None:
+        return None if self._norm is None else local(self._norm).item()
+
+    def tensors_by_role(self) -> dict[str, Iterable[Tensor]]:
+        """The long-lived tensors that the optimizer does not show, for the memory breakdown."""
+        return {"parameters": [shard for _, shard in self.own_weights()]}
+
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Each parameter, with this rank's shard of it."""
+        return [(weight, local(weight)) for weight in self.model.parameters()]
+
+    def describe(self) -> Effective:
+        """What is in force, read from the live objects."""
+        weight_bytes: Counter[str] = Counter()
+        for weight, shard in self.own_weights():
+            kind = "trainable" if weight.requires_grad else "frozen"
+            weight_bytes[f"{kind} {dtype_name(shard.dtype)}"] += shard.nbytes
+        return {
+            **self.workload.describe(),
+            "weight_bytes": dict(weight_bytes),
+            "engine": type(self.model).__name__,
+            "no_sync": self.defers_reduction and self.job.grad_accum > 1,
+            "autocast": self.uses_autocast,
+            **self.describe_sharding(),
+        }
+
+    def describe_sharding(self) -> Effective:
+        """Read at least `stage` and `offload` from the wrapper, and `describe_units` if parameters are sharded."""
         raise NotImplementedError

@@ -15,19 +15,21 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from shardbench.worker.probe.tracker import untracked
 
 GATHERED_FILE = "model.pt"
-# Not strict, as FSDP1 is sent a tied weight under one name only. Every loaded byte is verified afterwards.
+# Loading is not strict, because FSDP1 is sent a tied weight under only one of its names. Nothing is lost by that, as
+# every loaded byte is verified afterwards.
 _FROM_FIRST_RANK = state_dict.StateDictOptions(strict=False, full_state_dict=True, broadcast_from_rank0=True)
 
 
 def _sharded_state(model: nn.Module, optimizer: Any) -> dict[str, Any]:
-    return dict(zip(("model", "optimizer"), state_dict.get_state_dict(model, optimizer), strict=True))
+    model_state, optimizer_state = state_dict.get_state_dict(model, optimizer)
+    return {"model": model_state, "optimizer": optimizer_state}
 
 
 def save(model: nn.Module, optimizer: Any, kind: str, folder: Path) -> None:
     if kind == "sharded":
         distributed.save(_sharded_state(model, optimizer), checkpoint_id=folder)
         return
-    # FSDP1 skips the copy to the host for weights that it gathered there, and then frees them.
+    # On CPU ranks, FSDP1 would skip the copy to the host and then free the gathered weights that we are to save.
     offloads = not (isinstance(model, FullyShardedDataParallel) and model.compute_device.type == "cpu")
     whole = state_dict.get_model_state_dict(
         model, options=state_dict.StateDictOptions(full_state_dict=True, cpu_offload=offloads)
@@ -53,14 +55,14 @@ def load(model: nn.Module, optimizer: Any, kind: str, folder: Path) -> None:
         )
 
 
-def fingerprint(weights: Iterable[Tensor]) -> list[int]:
-    """Of every byte."""
+def checksums(weights: Iterable[Tensor]) -> list[int]:
+    """A checksum over all the bytes of each weight."""
     with untracked():
         return [zlib.crc32(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for weight in weights]
 
 
 def erase(weights: Iterable[Tensor]) -> None:
-    """With zeros, which is also what the padding of a shard holds."""
+    """Fill the weights with zeros. A shard's padding is not restored by loading, and it holds zeros already."""
     with untracked():
         for weight in weights:
             weight.detach().zero_()

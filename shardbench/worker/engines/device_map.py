@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
+from shardbench.schema.record import Effective
 from shardbench.units import GIB, format_bytes
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.workload.workload import HOST, Workload
@@ -22,7 +23,7 @@ _SHARD_BYTES = 2 * GIB
 class DispatchedEngine(Engine):
     needs_autocast = True
 
-    def sharding(self) -> dict[str, Any]:
+    def describe_sharding(self) -> Effective:
         placed: dict[str, int] = {}
         for weight in self.model.parameters():
             device = "cpu" if weight.device.type == "cpu" else str(weight.device.index)
@@ -35,7 +36,7 @@ def _device_of(name: str, device_map: dict[str, Any]) -> Any:
 
 
 def _write_shards(workload: Workload, folder: Path) -> None:
-    """A sharded checkpoint of the same weights that every other backend starts from."""
+    """Write a sharded checkpoint of the same weights that every other backend starts from."""
     index: dict[str, str] = {}
     shard: dict[str, Tensor] = {
         name: buffer.cpu() for name, buffer in workload.model.state_dict().items() if not buffer.is_meta
@@ -45,12 +46,13 @@ def _write_shards(workload: Workload, folder: Path) -> None:
         if not workload.sources or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
             file = f"model-{len(index)}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
-            index, shard = index | dict.fromkeys(shard, file), {}
+            index |= dict.fromkeys(shard, file)
+            shard = {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
-    # The weightless model is what init_empty_weights would give; accelerate sizes it by its dtypes.
+    # The model is still on the meta device, as under init_empty_weights. accelerate sizes it by its weights' dtypes.
     model = workload.model
     for name in workload.places:
         workload.place(name, workload.weight(name).to(workload.stored_dtype(name)))
@@ -59,18 +61,20 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
     }
     unsplit = sorted({type(block).__name__ for block in workload.blocks})
     device_map = infer_auto_device_map(model, limits, no_split_module_classes=unsplit)
-    resting = ("disk",) if world.device.type == "cpu" else ("disk", "cpu")
-    if spilled := sum(
-        weight.nbytes for name, weight in model.named_parameters() if _device_of(name, device_map) in resting
-    ):
+    offload_targets = ("disk",) if world.device.type == "cpu" else ("disk", "cpu")
+    offloaded_bytes = sum(
+        weight.nbytes for name, weight in model.named_parameters() if _device_of(name, device_map) in offload_targets
+    )
+    if offloaded_bytes:
         raise Unsupported(
-            f"Under this max_memory, accelerate offloads {format_bytes(spilled)} of weights, and it can run offloaded "
-            "layers only for inference; raise the limits, or train with ds or fsdp2."
+            f"Under this max_memory, accelerate offloads {format_bytes(offloaded_bytes)} of weights, and it can run "
+            "offloaded layers only for inference; raise the limits, or train with ds or fsdp2."
         )
     if job.work_folder:
         _write_shards(workload, Path(job.work_folder))
         model = load_checkpoint_and_dispatch(model, job.work_folder, device_map)
-    else:  # a prediction has no values to write
+    else:
+        # A prediction has no values to write, so its weights are made where they would have been loaded.
         for name in list(workload.sources):
             device = torch.device("cuda", _device_of(name, device_map))
             workload.place(

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,72 +19,53 @@ from torch import Tensor, nn
 from shardbench.errors import Unsupported
 from shardbench.interop.deepspeed_export import to_config
 from shardbench.schema.job import Job
+from shardbench.schema.record import Effective
 from shardbench.worker.engines import checkpoint
-from shardbench.worker.engines.base import Engine, name_of, unit_facts
+from shardbench.worker.engines.base import Engine, describe_units
+from shardbench.worker.engines.handover import Handover
+from shardbench.worker.patches.patch import patch
+from shardbench.worker.probe.readback import dtype_name
 from shardbench.worker.probe.tracker import tensors_in
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-WRAPPER = deepspeed.DeepSpeedEngine
 
-
-def _estimate(job: Job) -> dict[str, int]:
+def _estimate(job: Job) -> Effective:
     """DeepSpeed's own formula, which covers model state only, and counts every parameter as trained."""
-    size, offloads = job.facts.parameters, job.offload != "none"
+    facts = job.facts
+    offloads = job.offload != "none"
     if job.stage == 3:
-        largest = job.facts.largest_layer_parameters
         sizes = estimate_zero3_model_states_mem_needs(
-            size, largest, job.ranks, 1, offloads, job.offload in ("all", "nvme")
+            facts.parameters, facts.largest_layer_parameters, job.ranks, 1, offloads, job.offloads_parameters
         )
-        return {"deepspeed_estimate_bytes": sizes[1]}
-    return (
-        {"deepspeed_estimate_bytes": estimate_zero2_model_states_mem_needs(size, job.ranks, 1, offloads)[1]}
-        if job.stage == 2
-        else {}
-    )
+    elif job.stage == 2:
+        sizes = estimate_zero2_model_states_mem_needs(facts.parameters, job.ranks, 1, offloads)
+    else:
+        return {}
+    return {"deepspeed_estimate_bytes": sizes[1]}
 
 
-def own_weights(engine: Any) -> list[tuple[nn.Parameter, Tensor]]:
-    return [(weight, getattr(weight, "ds_tensor", weight)) for weight in engine.module.parameters()]
+def _offload(zero_optimizer: Any) -> str:
+    def has(*flags: str) -> bool:
+        # The optimizer of each stage has its own names for these flags, and lacks the others.
+        return any(getattr(zero_optimizer, flag, False) for flag in flags)
 
-
-def sharding_facts(engine: Any) -> dict[str, Any]:
-    stage, zero = int(engine.zero_optimization_stage()), engine.optimizer
-    offloads = {
-        "nvme": ("swap_optimizer", "params_in_nvme_and_cpu"),
-        "all": ("offload_param",),
-        "optimizer": ("offload_optimizer", "cpu_offload"),
-    }
-    facts = {
-        "stage": stage,
-        "offload": next(
-            (name for name, flags in offloads.items() if any(getattr(zero, flag, False) for flag in flags)), "none"
-        ),
-        "gradient_dtype": name_of(engine.get_data_types()[1]),
-        "grad_clip": engine.gradient_clipping() or None,
-        "scheduler": type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None,
-        "reduce_bucket_size": int(engine.zero_reduce_bucket_size()) if stage else None,
-    }
-    if stage == 3:
-        facts["max_reuse_distance"] = int(engine.zero_max_reuse_distance())
-        facts["max_live_parameters"] = int(engine.zero_max_live_parameters())
-        facts |= unit_facts([weight.ds_numel for weight in engine.module.parameters()])
-    return facts
-
-
-def holdings(engine: Any) -> dict[str, Iterable[Tensor]]:
-    zero = engine.optimizer
-    return {
-        "parameters": [tensor for _, tensor in own_weights(engine)],
-        "gradients": tensors_in(
-            [list(getattr(zero, name, {}).values()) for name in ("grad_partitions_flat_buffers", "averaged_gradients")]
-        ),
-        "communication": tensors_in([bucket.buffer for bucket in getattr(zero, "ipg_buckets", {}).values()]),
-    }
+    if has("swap_optimizer", "params_in_nvme_and_cpu"):
+        return "nvme"
+    if has("offload_param"):
+        return "all"
+    return "optimizer" if has("offload_optimizer", "cpu_offload") else "none"
 
 
 class DeepSpeedEngine(Engine):
-    """DeepSpeed scales the loss, divides it by the accumulation and clips by itself."""
+    """DeepSpeed scales the loss, divides it by the number of micro-batches and clips the gradients by itself."""
+
+    def __init__(self, job: Job, world: World, workload: Workload, model: Any, build_settings: Effective) -> None:
+        super().__init__(job, world, workload, model, model.optimizer)
+        self._build_settings = build_settings
+        if model.zero_optimization_stage() == 0:
+            # In 16 bits it has stepped once on zero gradients, which would shrink Adam's later updates.
+            model.basic_optimizer.state.clear()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.model.backward(loss)
@@ -97,19 +78,6 @@ class DeepSpeedEngine(Engine):
     def skipped(self) -> bool:
         return not self.model.was_step_applied()
 
-    def norm_before_clipping(self) -> float | None:
-        norm = self.model.get_global_grad_norm()
-        return float(norm) if self.job.grad_clip and norm is not None else None
-
-    def holdings(self) -> dict[str, Iterable[Tensor]]:
-        return holdings(self.model)
-
-    def sharding(self) -> dict[str, Any]:
-        return sharding_facts(self.model)
-
-    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
-        return own_weights(self.model)
-
     def save(self, kind: str, folder: Path) -> None:
         if kind == "sharded":
             self.model.save_checkpoint(str(folder))
@@ -120,11 +88,43 @@ class DeepSpeedEngine(Engine):
         if kind == "sharded":
             self.model.load_checkpoint(str(folder))
             return
-        # DeepSpeed has no call for this; transformers does the same, layer by layer.
+        # DeepSpeed has no call that loads gathered weights. transformers also copies them in layer by layer.
         whole = checkpoint.read_gathered(folder)
         for name, weight in self.model.module.named_parameters():
             with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
                 weight.data.copy_(whole[name])
+
+    def norm_before_clipping(self) -> float | None:
+        norm = self.model.get_global_grad_norm()
+        return float(norm) if self.job.grad_clip and norm is not None else None
+
+    def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
+        return [(weight, getattr(weight, "ds_tensor", weight)) for weight in self.model.module.parameters()]
+
+    def tensors_by_role(self) -> dict[str, Iterable[Tensor]]:
+        # Each stage keeps its gradients under another name, and stage 0 has no such buffers.
+        names = ("grad_partitions_flat_buffers", "averaged_gradients")
+        gradients = [list(getattr(self.optimizer, name, {}).values()) for name in names]
+        buckets = [bucket.buffer for bucket in getattr(self.optimizer, "ipg_buckets", {}).values()]
+        return super().tensors_by_role() | {"gradients": tensors_in(gradients), "communication": tensors_in(buckets)}
+
+    def describe_sharding(self) -> Effective:
+        engine = self.model
+        stage = int(engine.zero_optimization_stage())
+        sharding: Effective = {
+            **self._build_settings,
+            "stage": stage,
+            "offload": _offload(engine.optimizer),
+            "gradient_dtype": dtype_name(engine.get_data_types()[1]),
+            "grad_clip": engine.gradient_clipping() or None,
+            "scheduler": type(engine.lr_scheduler).__name__ if engine.lr_scheduler else None,
+            "reduce_bucket_size": int(engine.zero_reduce_bucket_size()) if stage else None,
+        }
+        if stage == 3:
+            sharding["max_reuse_distance"] = int(engine.zero_max_reuse_distance())
+            sharding["max_live_parameters"] = int(engine.zero_max_live_parameters())
+            sharding |= describe_units([weight.ds_numel for weight in engine.module.parameters()])
+        return sharding
 
 
 def _skip_loading_the_compiler() -> None:
@@ -133,16 +133,29 @@ def _skip_loading_the_compiler() -> None:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
-def why_no_zero_init(job: Job) -> str | None:
+def _why_no_zero_init(job: Job) -> str | None:
     if job.stage < 3:
         return f"stage {job.stage} does not shard parameters"
     if job.quantize != "none":
         return "transformers skips it for a quantized model, so each rank loads all of the 4-bit weights"
-    return "init is eager" if job.init == "eager" else None
+    if job.init == "eager":
+        return "init is eager"
+    return None
 
 
-def build(job: Job, workload: Workload, config: dict[str, Any]) -> dict[str, Any]:
-    """Give the model its weights, through zero.Init block by block where that applies. Returns facts for the result."""
+def _fill_under_zero_init(workload: Workload, config: dict[str, Any]) -> None:
+    """Make and shard one block at a time, so that no rank ever holds the whole model."""
+    swapper = None
+    for module in [*workload.blocks, workload.model]:
+        workload.fill(module, workload.compute_dtype)
+        init = deepspeed.zero.Init(module=module, config_dict_or_path=copy.deepcopy(config), param_swapper=swapper)
+        # With NVMe offload, all parameters must share one swapper.
+        swapper = init.param_swapper
+
+
+def _build(job: Job, workload: Workload) -> Effective:
+    """Give the model its weights, and return how that was done."""
+    config = to_config(job)
     if job.precision == "fp16" and not get_accelerator().is_fp16_supported():
         raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
     if job.offload == "nvme" and not AsyncIOBuilder().is_compatible():
@@ -150,34 +163,50 @@ def build(job: Job, workload: Workload, config: dict[str, Any]) -> dict[str, Any
     if "muon" not in str(config.get("optimizer")).lower():
         _skip_loading_the_compiler()
     deepspeed.init_distributed(auto_mpi_discovery=False)
-    obstacle, swapper = why_no_zero_init(job), None
-    if obstacle:
+    why_no_zero_init = _why_no_zero_init(job)
+    if why_no_zero_init:
         workload.fill(workload.model, workload.compute_dtype)
-    for module in () if obstacle else [*workload.blocks, workload.model]:
-        workload.fill(module, workload.compute_dtype)
-        swapper = deepspeed.zero.Init(
-            module=module, config_dict_or_path=copy.deepcopy(config), param_swapper=swapper
-        ).param_swapper
-    engaged = all(hasattr(weight, "ds_id") for weight in workload.model.parameters())
-    return {"zero_init": engaged, "why_no_zero_init": obstacle, "deepspeed_config": copy.deepcopy(config)} | _estimate(
-        job
-    )
-
-
-def forget_the_zero_step(engine: Any) -> None:
-    """At stage 0 in 16 bits DeepSpeed steps once on zero gradients, which would shrink Adam's later updates."""
-    if engine.zero_optimization_stage() == 0:
-        engine.basic_optimizer.state.clear()
+    else:
+        _fill_under_zero_init(workload, config)
+    return {
+        "zero_init": all(hasattr(weight, "ds_id") for weight in workload.model.parameters()),
+        "why_no_zero_init": why_no_zero_init,
+        "deepspeed_config": config,
+        **_estimate(job),
+    }
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
+    build_settings = _build(job, workload)
     config = to_config(job)
-    facts = build(job, workload, config)
     weights = [weight for weight in workload.model.parameters() if weight.requires_grad]
     # An optimizer that is passed in would override the one in the config.
     optimizer = None if "optimizer" in config else workload.make_optimizer(weights)
-    engine, optimizer, _, _ = deepspeed.initialize(
-        model=workload.model, model_parameters=weights, optimizer=optimizer, config=config
-    )
-    forget_the_zero_step(engine)
-    return DeepSpeedEngine(job, world, workload, engine, optimizer, facts)
+    model, *_ = deepspeed.initialize(model=workload.model, model_parameters=weights, optimizer=optimizer, config=config)
+    return DeepSpeedEngine(job, world, workload, model, build_settings)
+
+
+class DeepSpeedHandover(Handover):
+    wrapper_class = deepspeed.DeepSpeedEngine
+
+    def deepspeed_config(self) -> dict[str, Any]:
+        return to_config(self.job)
+
+    def build_model(self) -> None:
+        self._build_settings = _build(self.job, self.workload)
+
+    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
+        step = model.step
+
+        def announce_and_step(*args: Any, **kwargs: Any) -> None:
+            enter("optimizer")
+            step(*args, **kwargs)
+
+        patch(model, "step", announce_and_step, "accelerate runs DeepSpeed's update inside its own backward")
+        return DeepSpeedEngine(self.job, self.world, self.workload, model, self._build_settings)
+
+    def skipped(self, engine: Engine, accelerator: Any) -> bool:
+        return engine.skipped()
+
+
+HANDOVER = DeepSpeedHandover

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
+from shardbench.schema.record import Effective
 from shardbench.worker.engines import checkpoint
-from shardbench.worker.engines.base import Engine, unit_facts
+from shardbench.worker.engines.base import Engine, describe_units
 from shardbench.worker.engines.ddp import replicate
 from shardbench.worker.patches import cpu
 from shardbench.worker.workload.workload import HOST, Workload
@@ -22,13 +23,13 @@ from shardbench.worker.world import World
 _MATCHED = {
     # By default it casts buffers too, rotary tables among them.
     "buffer_dtype": torch.float32,
-    # One reduction per unit, as in torch. The default bucket costs 50 MiB however small the model is.
+    # This gives one reduction for each unit, as in torch. The default bucket costs 50 MiB however small the model is.
     "bucket_cap_mb": 0,
 }
 
 
 class FairscaleEngine(Engine):
-    """fairscale leaves the files to its user: one per rank, or one whole."""
+    """fairscale leaves checkpoint files to its user, so this writes one for each rank, or one for the whole model."""
 
     def shard_state(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -58,7 +59,7 @@ class FullyShardedEngine(FairscaleEngine):
         try:
             super().backward(loss, is_last)
         except ValueError as error:
-            # Whether it does depends on where in the block the unit lies, so it cannot be ruled out beforehand.
+            # This failure depends on where in the block the unit lies, so it cannot be foreseen from the job.
             if self.job.activation_checkpointing and "expected to be in states" in str(error):
                 raise Unsupported(
                     "fairscale loses track of a unit that is recomputed inside a checkpointed block, as with LoRA "
@@ -79,12 +80,13 @@ class FullyShardedEngine(FairscaleEngine):
     def clip(self, limit: float) -> Tensor:
         return self.model.clip_grad_norm_(limit)
 
-    def sharding(self) -> dict[str, Any]:
+    def describe_sharding(self) -> Effective:
         units = [unit for unit in self.model.modules() if isinstance(unit, FullyShardedDataParallel) and unit.params]
         return {
             "stage": 3 if all(unit._orig_reshard_after_forward for unit in units) else 2,
             "offload": "all" if self.model.move_params_to_cpu else "none",
-        } | unit_facts([sum(weight._orig_size.numel() for weight in unit.params) for unit in units])
+            **describe_units([sum(weight._orig_size.numel() for weight in unit.params) for unit in units]),
+        }
 
 
 class OSSEngine(FairscaleEngine):
@@ -112,15 +114,21 @@ class OSSEngine(FairscaleEngine):
     def clip(self, limit: float) -> Tensor:
         return self.optimizer.clip_grad_norm(limit)
 
-    def sharding(self) -> dict[str, Any]:
-        stage = isinstance(self.optimizer, OSS) + isinstance(self.model, ShardedDataParallel)
+    def describe_sharding(self) -> Effective:
+        if not isinstance(self.optimizer, OSS):
+            stage = 0
+        elif isinstance(self.model, ShardedDataParallel):
+            stage = 2
+        else:
+            stage = 1
         return {"stage": stage, "offload": "none"}
 
 
 def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
     if world.device.type == "cpu":
         cpu.install_for_fairscale(FullyShardedDataParallel)
-    mixed, offload = job.precision != "fp32", job.offload == "all"
+    mixed = job.precision != "fp32"
+    offload = job.offload == "all"
     wrapper = partial(
         FullyShardedDataParallel,
         mixed_precision=mixed,
@@ -134,7 +142,8 @@ def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
         state_dict_on_rank_0_only=True,
         **(_MATCHED if job.tuning == "matched" else {}),
     )
-    workload.frozen_dtype = torch.float32  # it takes no other
+    # It refuses bf16 shards, even of frozen weights.
+    workload.frozen_dtype = torch.float32
     model = workload.wrap_units(wrapper, flat=True, device=HOST if offload else None)
     engine = FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
     # With offload, each reduction overwrites the gradient on the host instead of adding to it.

@@ -1,7 +1,6 @@
 """torch FullyShardedDataParallel (FSDP1)."""
 
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,63 +12,80 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
+from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
-from shardbench.worker.engines.base import Engine, device_mesh, unit_facts
+from shardbench.schema.record import Effective
+from shardbench.worker.engines.base import Engine, describe_units, device_mesh
+from shardbench.worker.engines.handover import FsdpHandover
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-WRAPPER = FullyShardedDataParallel
-# By stage, and by whether the sharding is hybrid.
-STRATEGIES = {
+# The key is the stage, and whether the sharding is hybrid.
+_STRATEGIES = {
     (0, False): ShardingStrategy.NO_SHARD,
     (2, False): ShardingStrategy.SHARD_GRAD_OP,
     (3, False): ShardingStrategy.FULL_SHARD,
     (2, True): ShardingStrategy._HYBRID_SHARD_ZERO2,
     (3, True): ShardingStrategy.HYBRID_SHARD,
 }
+_STAGES = {strategy: stage for (stage, _), strategy in _STRATEGIES.items()}
 
 
-def sharding_facts(model: FullyShardedDataParallel) -> dict[str, Any]:
-    units = [unit for unit in FullyShardedDataParallel.fsdp_modules(model) if unit._handle]
-    return {
-        "stage": next(stage for (stage, _), strategy in STRATEGIES.items() if strategy == model.sharding_strategy),
-        "replicas": dist.get_world_size() // model.process_group.size(),
-        "backward_prefetch": model.backward_prefetch.name if model.backward_prefetch else "NO_PREFETCH",
-        "offload": "all" if model.cpu_offload.offload_params else "none",
-    } | unit_facts([unit._flat_param._unpadded_unsharded_size.numel() for unit in units])
+class Fsdp1Engine(Engine):
+    def _flat_parameters(self) -> list[nn.Parameter]:
+        return [unit._flat_param for unit in FullyShardedDataParallel.fsdp_modules(self.model) if unit._handle]
 
-
-def own_weights(model: FullyShardedDataParallel) -> list[tuple[nn.Parameter, Tensor]]:
-    flat = [unit._flat_param for unit in FullyShardedDataParallel.fsdp_modules(model) if unit._handle]
-    return [(weight, weight._local_shard) for weight in flat]
-
-
-class FSDPEngine(Engine):
     def clip(self, limit: float) -> Tensor:
         return self.model.clip_grad_norm_(limit)
 
     def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
-        return own_weights(self.model)
+        return [(weight, weight._local_shard) for weight in self._flat_parameters()]
 
-    def sharding(self) -> dict[str, Any]:
-        return sharding_facts(self.model)
+    def describe_sharding(self) -> Effective:
+        model = self.model
+        return {
+            "stage": _STAGES[model.sharding_strategy],
+            "replicas": dist.get_world_size() // model.process_group.size(),
+            "backward_prefetch": model.backward_prefetch.name if model.backward_prefetch else "NO_PREFETCH",
+            "offload": "all" if model.cpu_offload.offload_params else "none",
+            **describe_units([weight._unpadded_unsharded_size.numel() for weight in self._flat_parameters()]),
+        }
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
-    mixed, is_hybrid = job.compute_dtype != job.master_dtype, job.replicas > 1 and job.stage > 0
+    is_mixed = job.compute_dtype != job.master_dtype
+    is_hybrid = job.replicas > 1 and job.stage > 0
     wrapper = partial(
         FullyShardedDataParallel,
-        sharding_strategy=STRATEGIES[job.stage, is_hybrid],
+        sharding_strategy=_STRATEGIES[job.stage, is_hybrid],
         device_mesh=device_mesh(job, world) if is_hybrid else None,
         backward_prefetch=getattr(BackwardPrefetch, job.fsdp.backward_prefetch, None),
         forward_prefetch=job.fsdp.forward_prefetch,
         use_orig_params=job.fsdp.use_orig_params,
-        mixed_precision=MixedPrecision(param_dtype=workload.compute_dtype) if mixed else None,
+        mixed_precision=MixedPrecision(param_dtype=workload.compute_dtype) if is_mixed else None,
         cpu_offload=CPUOffload(offload_params=job.offload == "all"),
         device_id=world.device,
     )
     model = workload.wrap_units(wrapper, flat=True)
-    engine = FSDPEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
+    engine = Fsdp1Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
     # With offload, each reduction overwrites the gradient on the host instead of adding to it.
     engine.defers_reduction = job.offload == "all"
     return engine
+
+
+class Fsdp1Handover(FsdpHandover):
+    wrapper_class = FullyShardedDataParallel
+    engine_class = Fsdp1Engine
+    replaces_parameters = True
+    gets_autocast = True
+
+    def __init__(self, job: Job, world: World, workload: Workload) -> None:
+        super().__init__(job, world, workload)
+        if world.device.type == "cpu" and job.init == "rank0":
+            raise Unsupported("accelerate loads FSDP1 from rank 0 only on GPUs; try init=deferred.")
+
+    def syncs_each_batch(self) -> bool:
+        return super().syncs_each_batch() and self.job.offload == "none"
+
+
+HANDOVER = Fsdp1Handover

@@ -5,31 +5,33 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
-from shardbench.worker.engines.base import Engine, device_mesh, unit_facts
+from shardbench.schema.record import Effective
+from shardbench.worker.engines.base import Engine, describe_units, device_mesh
+from shardbench.worker.engines.handover import FsdpHandover
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-WRAPPER = FSDPModule
 
+class Fsdp2Engine(Engine):
+    def _parameter_groups(self) -> list[Any]:
+        """FSDP2 keeps one group for each unit that has parameters."""
+        states = [module._get_fsdp_state() for module in self.model.modules() if isinstance(module, FSDPModule)]
+        return list(dict.fromkeys(state._fsdp_param_group for state in states if state._fsdp_param_group))
 
-def sharding_facts(model: nn.Module) -> dict[str, Any]:
-    states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
-    groups = list(dict.fromkeys(state._fsdp_param_group for state in states if state._fsdp_param_group))
-    inner = [group for group in groups if group is not states[0]._fsdp_param_group]
-    facts = {
-        "offload": "all" if isinstance(groups[0].offload_policy, CPUOffloadPolicy) else "none",
-        "replicas": getattr(groups[0].mesh_info, "replicate_mesh_size", 1),
-    }
-    # The root never reshards after forward, so with no other unit stages 2 and 3 are the same thing.
-    stage = {"stage": 3 if any(group._reshard_after_forward for group in inner) else 2} if inner else {}
-    sizes = [sum(weight._orig_size.numel() for weight in group.fsdp_params) for group in groups]
-    return facts | stage | unit_facts(sizes)
-
-
-class FSDP2Engine(Engine):
-    def sharding(self) -> dict[str, Any]:
-        return sharding_facts(self.model)
+    def describe_sharding(self) -> Effective:
+        groups = self._parameter_groups()
+        sharding: Effective = {
+            "offload": "all" if isinstance(groups[0].offload_policy, CPUOffloadPolicy) else "none",
+            "replicas": getattr(groups[0].mesh_info, "replicate_mesh_size", 1),
+            **describe_units([sum(weight._orig_size.numel() for weight in group.fsdp_params) for group in groups]),
+        }
+        # The root never reshards after forward, so with no other unit stages 2 and 3 are the same thing.
+        root = self.model._get_fsdp_state()._fsdp_param_group
+        if inner := [group for group in groups if group is not root]:
+            sharding["stage"] = 3 if any(group._reshard_after_forward for group in inner) else 2
+        return sharding
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
@@ -41,4 +43,26 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
         "reshard_after_forward": None if job.stage == 3 else False,
     }
     model = workload.wrap_units(lambda unit: fully_shard(unit, **options), flat=False)
-    return FSDP2Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
+    return Fsdp2Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
+
+
+class Fsdp2Handover(FsdpHandover):
+    wrapper_class = FSDPModule
+    engine_class = Fsdp2Engine
+
+    def build_model(self) -> None:
+        if isinstance(self.job.wrap, int):
+            stacks = [module for module in self.workload.model.modules() if isinstance(module, nn.ModuleList)]
+            if any(sum(weight.numel() for weight in stack.parameters()) > self.job.wrap for stack in stacks):
+                raise Unsupported("accelerate's size policy picks a ModuleList, which FSDP2 refuses; try wrap=block.")
+        super().build_model()
+
+    def describe_sharding(self, engine: Engine) -> Effective:
+        sharding = engine.describe_sharding()
+        if self.job.wrap == "root" and sharding["units"] <= 2:
+            # The only units are the root and the one that accelerate makes of the head, and neither ever reshards.
+            sharding.pop("stage", None)
+        return sharding
+
+
+HANDOVER = Fsdp2Handover

@@ -1,7 +1,8 @@
 """fp16 loss scaling for every backend but DeepSpeed, which has its own.
 
-It follows torch's GradScaler. That class does not share an overflow between ranks, its sharded variant fails with a
-fused optimizer, and both read the flag from offloaded gradients without waiting for its copy.
+It moves the scale as torch's GradScaler does. That class cannot be used, because it does not share an overflow between
+ranks. Its sharded variant fails with a fused optimizer, and with offload both read the overflow flag before its copy
+has finished.
 """
 
 from collections.abc import Iterable
@@ -18,8 +19,10 @@ GROWTH_INTERVAL = 2000
 
 class LossScaler:
     def __init__(self, device: torch.device) -> None:
-        self.scale, self.overflowed = INITIAL_SCALE, False
-        self._device, self._clean_steps = device, 0
+        self.scale = INITIAL_SCALE
+        self.overflowed = False
+        self._device = device
+        self._clean_steps = 0
 
     def unscale(self, weights: Iterable[Tensor]) -> None:
         """Divide the gradients by the scale, agree on whether any rank overflowed, and set the next scale."""

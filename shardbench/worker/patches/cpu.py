@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardbench.worker.patches.patch import patch, supply
+
 
 class _Stream:
     def wait_stream(self, other: object) -> None:
@@ -24,41 +26,49 @@ def _itself(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return tensor
 
 
+def _do_nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
 def install() -> None:
-    # Offload pins host memory and waits for its copies.
-    torch.Tensor.pin_memory = _itself
-    torch.cpu.Stream.synchronize = _Stream.synchronize
+    patch(torch.Tensor, "pin_memory", _itself, "offload pins host memory, which needs a GPU")
+    # FSDP1's offload waits for its copies on a stream.
+    supply(torch.cpu.Stream, "synchronize", _do_nothing)
     if "deepspeed" in sys.modules:
-        # It would compile a shared-memory op for half a minute, and leave a file in /dev/shm.
-        sys.modules["deepspeed.comm.torch"].__dict__["build_shm_op"] = lambda: None
+        why = "on CPU ranks DeepSpeed would compile an op for half a minute, and leave a file in /dev/shm"
+        patch(sys.modules["deepspeed.comm.torch"], "build_shm_op", _do_nothing, why)
 
 
 def install_for_fairscale(sharded_class: Any) -> None:
-    """fairscale's FSDP has no CPU mode."""
-    torch.cuda.stream = lambda stream: contextlib.nullcontext()
-    torch.cuda.current_stream = lambda device=None: _STREAM
-    torch.cuda.synchronize = lambda device=None: None
-    torch.Tensor.record_stream = torch.Tensor.cuda = _itself
-    set_up_streams, reduce_scatter = sharded_class._setup_streams, dist._reduce_scatter_base
+    why = "fairscale's FSDP makes CUDA calls even on CPU ranks"
+    patch(torch.cuda, "stream", lambda stream: contextlib.nullcontext(), why)
+    patch(torch.cuda, "current_stream", lambda device=None: _STREAM, why)
+    patch(torch.cuda, "synchronize", _do_nothing, why)
+    patch(torch.Tensor, "record_stream", _itself, why)
+    patch(torch.Tensor, "cuda", _itself, why)
 
     def set_up_stand_in_streams(module: Any) -> None:
         set_up_streams(module)
         if module._is_root:
             module._streams.update(fp32_to_fp16=_STREAM, all_gather=_STREAM, post_backward=_STREAM)
 
-    sharded_class._setup_streams = set_up_stand_in_streams
-    # Its bucket is 2-D. NCCL checks only the element count, but gloo checks the shape.
-    dist._reduce_scatter_base = lambda output, full, **options: reduce_scatter(output, full.view(-1), **options)
+    def reduce_scatter_flat(output: torch.Tensor, full: torch.Tensor, **options: Any) -> Any:
+        return reduce_scatter(output, full.view(-1), **options)
+
+    set_up_streams = sharded_class._setup_streams
+    patch(sharded_class, "_setup_streams", set_up_stand_in_streams, why)
+    reduce_scatter = dist._reduce_scatter_base
+    patch(dist, "_reduce_scatter_base", reduce_scatter_flat, "gloo refuses fairscale's 2-D bucket, unlike NCCL")
 
 
 def install_for_accelerate() -> None:
-    """Without a GPU, accelerate silently drops FSDP and DDP, and Trainer refuses bf16."""
     from accelerate import DistributedType, PartialState
     from transformers import training_args
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    # Its DDP would otherwise be given a device index.
+    # Without this, accelerate would give DDP a device index.
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
-    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
-    training_args.is_torch_bf16_gpu_available = lambda: True
-    torch.cuda.set_device = lambda device: None
+    why = "without a GPU, accelerate silently drops FSDP and DDP"
+    patch(PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_GPU), why)
+    patch(torch.cuda, "set_device", _do_nothing, why)
+    patch(training_args, "is_torch_bf16_gpu_available", lambda: True, "without a GPU, Trainer refuses bf16")

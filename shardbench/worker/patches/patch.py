@@ -21,3 +21,9 @@ def patch(owner: Any, name: str, replacement: Any, why: str) -> Callable[[], Non
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return lambda: setattr(owner, name, original)
+
+
+def supply(owner: Any, name: str, value: Any) -> None:
+    """Add an attribute that a library lacks. In a release that has gained it, the library's own is kept."""
+    if not hasattr(owner, name):
+        setattr(owner, name, value)

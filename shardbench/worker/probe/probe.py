@@ -1,31 +1,31 @@
-"""The measurement: which steps run, what is read around them, and what is reported.
+"""The passive probe: it is told where a training loop is, reads the meters there, and reports what it saw.
 
-A launch is set-up, then warm-up, then timed steps. Hooks read the settings back during the first two warm-up steps.
-The tracker runs from the start through those two steps where it is the memory meter; on a GPU it runs for two extra
-steps at the very end, so that it cannot disturb a measured figure. Skipped steps count towards none of these.
+It never decides whether another step runs, and changes nothing about the training, so it can watch any loop.
+schedule.py drives it through the steps of a benchmark.
 """
 
 import gc
 import math
 import time
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Protocol, Self
 
-import torch
+from torch import Tensor, nn
 
-from shardbench.errors import UserError
-from shardbench.schema.events import Reporter
-from shardbench.schema.job import INSPECTED_STEPS, Job
-from shardbench.worker.engines import checkpoint
-from shardbench.worker.engines.base import Engine
+from shardbench.schema.events import DoneEvent, Reporter, StepEvent
+from shardbench.schema.job import Job
+from shardbench.schema.record import Collective, Effective, MemoryBreakdown, Reading, Step, Update, combine_readings
 from shardbench.worker.probe.readback import Readback
 from shardbench.worker.probe.tracker import untracked
-from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
-# Enough for a loss scale to fall from 2^32 to 1, with DeepSpeed's hysteresis.
-MAX_SKIPS_IN_A_ROW = 70
-_SUMMED = ("seconds", "allocator_retries")
+
+class Training(Protocol):
+    """What the probe asks of the training that it watches. It asks only outside timed intervals."""
+
+    def describe(self) -> Effective: ...
+    def tensors_by_role(self) -> dict[str, Iterable[Tensor]]: ...
+    def norm_before_clipping(self) -> float | None: ...
 
 
 def _finite(value: float | None) -> float | None:
@@ -34,16 +34,18 @@ def _finite(value: float | None) -> float | None:
 
 class Probe:
     def __init__(self, job: Job, world: World, reporter: Reporter) -> None:
-        self._job, self._world, self._reporter = job, world, reporter
-        self._tracker, self._ledger = world.tracker, world.tracker.ledger
-        self._has_values = world.has_values
-        self._measured_steps = job.warmup + job.steps if self._has_values else INSPECTED_STEPS
-        self._extra_steps = INSPECTED_STEPS if job.trace and not world.meter.needs_tracker else 0
-        self._attempted = self._applied = self._skips_in_a_row = 0
+        self._job = job
+        self._world = world
+        self._reporter = reporter
+        self._tracker = world.tracker
+        self._ledger = world.tracker.ledger
+        self._readback = Readback(self._ledger, world.has_values)
+        self._training: Training | None = None
+        self._first_update = Update(elements=0)
+        self._steps_begun = 0
         self._timed = False
         self._phase: str | None = None
-        self._phases: dict[str, dict[str, Any]] = {}
-        self._readback: Readback | None = None
+        self._phases: dict[str, Reading] = {}
         self._phase_started = self._step_started = time.perf_counter()
 
     def __enter__(self) -> Self:
@@ -53,161 +55,143 @@ class Probe:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._ledger.is_open:
-            self._tracker.stop()
+        self.stop_tracing()
 
-    def watch(self, workload: Workload) -> None:
-        self._workload = workload
-        self._readback = Readback(workload, self._ledger, self._has_values)
+    def watch_model(self, model: nn.Module, matmul_layer: nn.Module | None) -> None:
+        """Call this before a backend wraps the model. The layer shows the compute dtype and any recomputation."""
+        self._readback.watch_model(model, matmul_layer)
+        self._readback.watch_optimizers()
         if vocabulary := self._job.facts.vocab_size:
             self._tracker.logits_shape = (self._job.batch_size * self._job.seq_len, vocabulary)
-        # The weightless model's tensors were address space only, and are gone.
+        # Discard the peak so far. Building the model without its weights only reserved addresses, which are free again.
         self._ledger.take_peaks()
 
-    def measure(self, engine: Engine) -> None:
-        self._engine = engine
-        engine.train(self)
+    def watch_training(self, training: Training) -> None:
+        self._training = training
+
+    # Phases and steps.
 
     def enter(self, phase: str) -> None:
+        """Begin a phase. A timed step is measured as a whole, because reading a phase synchronises the device."""
         if not self._timed:
-            self._close_phase()
-            self._phase, self._phase_started = phase, time.perf_counter()
-            if self._readback:
-                self._readback.phase = phase
+            self.close_phase()
+            self._phase = phase
+            self._phase_started = time.perf_counter()
+            self._readback.phase = phase
             if self._ledger.is_open:
                 self._ledger.enter(phase)
                 if phase == "optimizer":
-                    self._label_holdings()
+                    self._label_tensors()
         self._reporter.move(phase)
 
-    def _close_phase(self) -> None:
+    def close_phase(self) -> None:
         if self._phase is None:
             return
         self._world.synchronize()
-        seconds = time.perf_counter() - self._phase_started if self._has_values else None
-        reading = self._phases.setdefault(self._phase, {})
-        # Phases recur, per unit in set-up and per micro-batch in a step.
-        for name, value in ({"seconds": seconds} | self._world.meter.read()).items():
-            if isinstance(value, list):
-                reading[name] = list(map(max, value, reading.get(name, value)))
-            elif value is not None:
-                reading[name] = reading.get(name, 0) + value if name in _SUMMED else max(reading.get(name, 0), value)
+        seconds = time.perf_counter() - self._phase_started if self._world.has_values else None
+        reading = Reading(seconds=seconds, **self._world.meter.read())
+        # A phase recurs for each unit in set-up, and for each micro-batch in a step.
+        if self._phase in self._phases:
+            reading = combine_readings([self._phases[self._phase], reading])
+        self._phases[self._phase] = reading
         self._phase = None
 
-    def _take_phases(self) -> dict[str, dict[str, Any]]:
-        self._close_phase()
-        phases, self._phases = self._phases, {}
+    def take_phases(self) -> dict[str, Reading]:
+        self.close_phase()
+        phases = self._phases
+        self._phases = {}
         return phases
 
-    def _finish_setup(self) -> None:
-        self._workload.release_sources()
-        gc.collect()
-        self._reporter.emit("facts", facts={"setup": self._take_phases()})
-        if self._world.device.type == "cuda":
-            # DeepSpeed does this itself. Without it the others would carry their set-up cache into training.
-            torch.cuda.empty_cache()
+    def discard_reading(self) -> None:
+        """Leave whatever happened since the last phase out of the next one's peaks."""
         self._world.meter.read()
 
-    def begin_step(self) -> bool:
-        """Whether another step is wanted. If so, its clock is running."""
-        if not self._attempted:
-            self._finish_setup()
-        if self._applied == self._measured_steps + self._extra_steps:
-            return False
-        assert self._readback
-        if self._applied == self._measured_steps and not self._ledger.is_open:
-            self._tracker.start()
-            self._readback.watch_optimizer()
-        self._attempted += 1
-        self._timed = self._job.warmup <= self._applied < self._measured_steps
-        self._reporter.move("forward", self._attempted)
+    def end_setup(self) -> None:
+        gc.collect()
+        self._reporter.report(setup=self.take_phases())
+
+    def begin_step(self) -> None:
+        self._steps_begun += 1
+        self._reporter.move("forward", self._steps_begun)
         self._readback.begin_step()
         self._tracker.begin_step()
-        self._workload.seed_dropout(self._applied)
-        self._world.barrier()
+
+    def start_clock(self, timed: bool) -> None:
+        self._timed = timed
         self._step_started = time.perf_counter()
-        return True
 
-    def end_step(self, losses: list[torch.Tensor]) -> None:
+    def stop_clock(self) -> Step:
+        """End the step, and return what the clock and the meters saw of it."""
         self._world.synchronize()
-        seconds = time.perf_counter() - self._step_started
-        phases = {"step": self._world.meter.read()} if self._timed else self._take_phases()
-        skipped = self._engine.skipped()
-        if self._applied < self._measured_steps:
-            step: dict[str, Any] = {"timed": self._timed, "skipped": skipped, "phases": phases}
-            if self._has_values:
-                step["seconds"] = seconds
-            if self._job.mode in ("gpu", "cpu"):
-                with untracked():
-                    step["loss"] = _finite(sum(loss.item() for loss in losses) / len(losses))
-            self._reporter.emit("step", step=step)
-        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-        if self._skips_in_a_row > MAX_SKIPS_IN_A_ROW:
-            raise UserError(f"{MAX_SKIPS_IN_A_ROW} steps in a row overflowed and were skipped; try precision=bf16")
-        if not skipped:
-            self._applied += 1
-            self._report_milestones()
-
-    def _measure_checkpoint(self) -> None:
-        """Save, erase the weights, load, and see whether they are back."""
-        assert self._job.work_folder
-        engine, kind, folder = self._engine, self._job.checkpoint, Path(self._job.work_folder)
+        seconds = time.perf_counter() - self._step_started if self._world.has_values else None
+        timed = self._timed
         self._timed = False
-        if self._world.meter.needs_tracker:
-            self._tracker.resume()
+        phases = {"step": Reading(**self._world.meter.read())} if timed else self.take_phases()
+        return Step(timed=timed, seconds=seconds, phases=phases)
 
-        def weights() -> list[torch.Tensor]:
-            return [tensor for _, tensor in engine.own_weights()]
+    def report_step(self, step: Step, losses: Sequence[Tensor], skipped: bool) -> None:
+        loss = None
+        # Where one process stands for all ranks, gathered weights are copies of one shard and the loss means nothing.
+        if losses and self._job.mode_info.runs_every_rank:
+            with untracked():
+                loss = _finite(sum(each.item() for each in losses) / len(losses))
+        self._reporter.emit(StepEvent(step=step.model_copy(update={"loss": loss, "skipped": skipped})))
 
-        before = checkpoint.fingerprint(weights())
-        for phase, action in (("save", engine.save), ("load", engine.load)):
-            self._world.barrier()
-            self._world.meter.read()
-            self.enter(phase)
-            action(kind, folder)
-            self._close_phase()
-            if phase == "save":
-                checkpoint.erase(weights())
-        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        verified = checkpoint.fingerprint(weights()) == before
-        self._reporter.emit(
-            "facts", facts={"checkpoint": {"phases": self._take_phases(), "bytes": size, "verified": verified}}
+    # The read-back.
+
+    def keep_first_update(self) -> None:
+        """Call this after the first step that was not skipped."""
+        assert self._training
+        self._first_update.elements = self._readback.updated_elements
+        if self._world.has_values:
+            self._first_update.gradient_square_sum = _finite(self._readback.gradient_square_sum)
+            self._first_update.norm_before_clipping = _finite(self._training.norm_before_clipping())
+
+    def report_settings(self) -> None:
+        """Report what is in force, and remove the hooks that found it out, so that they cannot slow a timed step."""
+        assert self._training
+        self._first_update.weights_changed = self._readback.weights_changed
+        self._reporter.report(
+            effective=self._readback.describe() | self._training.describe(), update=self._first_update
         )
-        if self._ledger.is_open:
+        self._readback.remove_hooks()
+
+    # Tracing, which follows every tensor op to find what the memory is used for.
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._ledger.is_open
+
+    def start_tracing(self) -> None:
+        self._tracker.start()
+        # These hooks tell the ledger which tensors are master weights, gradients and optimizer state.
+        self._readback.watch_optimizers()
+
+    def resume_tracing(self) -> None:
+        self._tracker.resume()
+
+    def stop_tracing(self) -> None:
+        if self.is_tracing:
             self._tracker.stop()
 
-    def _label_holdings(self) -> None:
-        for role, tensors in self._engine.holdings().items():
+    def end_traced_step(self) -> None:
+        self._label_tensors()
+
+    def _label_tensors(self) -> None:
+        assert self._training
+        for role, tensors in self._training.tensors_by_role().items():
             self._ledger.label(role, tensors)
 
-    def _report_milestones(self) -> None:
-        assert self._readback
-        if self._applied == 1:
-            update = self._readback.update()
-            self._first_update = update | {
-                "gradient_square_sum": _finite(update["gradient_square_sum"]),
-                "norm_before_clipping": _finite(self._engine.norm_before_clipping()) if self._has_values else None,
-            }
-        if self._applied == INSPECTED_STEPS:
-            effective = self._workload.describe() | self._readback.effective() | self._engine.describe()
-            update = self._first_update | {"weights_changed": self._readback.weights_changed}
-            self._reporter.emit("facts", facts={"effective": effective, "update": update})
-            self._readback.remove()
-        if self._ledger.is_open:
-            self._label_holdings()
-            if self._applied in (INSPECTED_STEPS, self._measured_steps + INSPECTED_STEPS):
-                anatomy = self._ledger.memory_breakdown() | {
-                    "collectives": self._tracker.collectives,
-                    "attention_kernels": sorted(self._tracker.attention_kernels),
-                }
-                self._reporter.emit("facts", facts={"anatomy": anatomy})
-                if self._has_values:
-                    self._tracker.stop()
-        if self._applied == self._measured_steps:
-            if self._job.checkpoint != "none":
-                self._measure_checkpoint()
-            self._reporter.emit(
-                "facts",
-                facts=self._world.meter.facts() | {"notes": [*self._engine.notes, *sorted(self._tracker.assumptions)]},
-            )
-            self._reporter.emit("done")
+    def report_memory_breakdown(self) -> None:
+        """Report on the latest step, which must have been traced."""
+        breakdown = MemoryBreakdown(
+            **self._ledger.memory_breakdown(),
+            collectives={name: Collective(**totals) for name, totals in self._tracker.collectives.items()},
+            attention_kernels=sorted(self._tracker.attention_kernels),
+        )
+        self._reporter.report(anatomy=breakdown)
+
+    def report_done(self, notes: Sequence[str]) -> None:
+        self._reporter.report(**self._world.meter.facts())
+        self._reporter.report(notes=[*notes, *sorted(self._tracker.assumptions)])
+        self._reporter.emit(DoneEvent())

@@ -1,24 +1,40 @@
 """Read from the live model and optimizer what is really in force, during the first steps only."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from shardbench.schema.record import Effective
 from shardbench.worker.probe.ledger import Ledger, local
 from shardbench.worker.probe.tracker import tensors_in, untracked
-from shardbench.worker.workload.workload import Workload
 
 _SAMPLE_SIZE = 256
 # An fp32 sum over more elements than this loses digits on CPU.
 _NORM_CHUNK = 1 << 20
 
 
-def dtype_name(dtypes: set[torch.dtype]) -> str | None:
-    return "+".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)) or None
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _joined_names(dtypes: set[torch.dtype]) -> str | None:
+    return "+".join(sorted(map(dtype_name, dtypes))) or None
+
+
+def _kernel(optimizer: Optimizer) -> str:
+    group = optimizer.param_groups[0]
+    if group.get("fused"):
+        return "fused"
+    if group.get("foreach"):
+        return "foreach"
+    if type(optimizer).__module__.startswith("deepspeed"):
+        return "deepspeed"
+    return "loop" if group.get("foreach") is False else "default"
 
 
 def _state(optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
@@ -36,110 +52,106 @@ def _square_sum(gradient: Tensor) -> float:
 
 
 class Readback:
-    """Hooks that every backend passes through: the model's modules, and the torch optimizer at the bottom."""
+    """Hooks on what every backend passes through: the model's modules, and the torch optimizer that it steps."""
 
-    def __init__(self, workload: Workload, ledger: Ledger, has_values: bool) -> None:
+    def __init__(self, ledger: Ledger, has_values: bool) -> None:
         self.phase = "build"
-        self._ledger, self._has_values = ledger, has_values
-        self._dtypes: dict[str, set[torch.dtype]] = {
-            name: set() for name in ("compute", "master", "gradient", "optimizer_state")
-        }
-        self._facts: dict[str, Any] = {}
-        self._calls: Counter[str] = Counter()
-        self._elements, self._square_sum = 0, 0.0
+        # These two describe the current step's update, as this rank's optimizer saw it.
+        self.updated_elements = 0
+        self.gradient_square_sum = 0.0
+        self.weights_changed: bool | None = None
+        self._ledger = ledger
+        self._has_values = has_values
+        self._dtypes: defaultdict[str, set[torch.dtype]] = defaultdict(set)
+        self._optimizer_settings: Effective = {}
+        self._micro_batches = 0
+        self._layer_calls_by_phase: Counter[str] = Counter()
         self._samples: list[Tensor] = []
-        self._weights_changed: bool | None = None
-        self._handles = [workload.model.register_forward_pre_hook(self._on_model)]
-        if layer := workload.first_matmul_layer():
-            self._handles.append(layer.register_forward_hook(self._on_layer))
-        self.watch_optimizer()
+        self._hooks: list[RemovableHandle] = []
 
-    def watch_optimizer(self) -> None:
-        self._handles.append(register_optimizer_step_pre_hook(self._before_update))
-        self._handles.append(register_optimizer_step_post_hook(self._after_update))
+    def watch_model(self, model: nn.Module, matmul_layer: nn.Module | None) -> None:
+        self._hooks.append(model.register_forward_pre_hook(self._on_model))
+        if matmul_layer is not None:
+            self._hooks.append(matmul_layer.register_forward_hook(self._on_layer))
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def watch_optimizers(self) -> None:
+        self._hooks.append(register_optimizer_step_pre_hook(self._before_update))
+        self._hooks.append(register_optimizer_step_post_hook(self._after_update))
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def begin_step(self) -> None:
-        self._calls.clear()
-        self._elements, self._square_sum = 0, 0.0
+        self._micro_batches = 0
+        self._layer_calls_by_phase.clear()
+        self.updated_elements = 0
+        self.gradient_square_sum = 0.0
 
     def _on_model(self, *_: Any) -> None:
-        self._calls["model"] += 1
+        self._micro_batches += 1
 
     def _on_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        self._calls[self.phase] += 1
-        self._dtypes["compute"].update(tensor.dtype for tensor in tensors_in(output)[:1])
+        self._layer_calls_by_phase[self.phase] += 1
+        if outputs := tensors_in(output):
+            self._dtypes["compute"].add(outputs[0].dtype)
 
-    def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
-        # fairscale's OSS steps an inner optimizer, which is seen by itself.
+    def _updated_weights(self, optimizer: Optimizer) -> list[Tensor]:
+        # DeepSpeed takes a step on zeros during set-up. fairscale's OSS steps an inner optimizer, which is hooked too.
         if self.phase == "shard" or hasattr(optimizer, "optim"):
             return []
         return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
     def _before_update(self, optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
-        if not (weights := self._stepped(optimizer)):
+        if not (weights := self._updated_weights(optimizer)):
             return
         group = optimizer.param_groups[0]
-        own_kernel = (
-            "deepspeed"
-            if type(optimizer).__module__.startswith("deepspeed")
-            else "loop"
-            if group.get("foreach") is False
-            else "default"
-        )
-        self._facts = {
+        are_flat = all(weight.dim() < 2 for weight in weights)
+        self._optimizer_settings = {
             "optimizer": type(optimizer).__name__,
-            "optimizer_kernel": next((name for name in ("fused", "foreach") if group.get(name)), own_kernel),
+            "optimizer_kernel": _kernel(optimizer),
             "optimizer_device": local(weights[0]).device.type,
             "learning_rate": group["lr"],
-            "optimizer_maths_changed": isinstance(optimizer, torch.optim.Adafactor)
-            and all(weight.dim() < 2 for weight in weights),
+            "optimizer_maths_changed": isinstance(optimizer, torch.optim.Adafactor) and are_flat,
             "weight_decay": group.get("weight_decay"),
         }
         self._dtypes["master"].update(weight.dtype for weight in weights)
         self._dtypes["gradient"].update(weight.grad.dtype for weight in weights)
-        self._elements += sum(local(weight).numel() for weight in weights)
+        self.updated_elements += sum(local(weight).numel() for weight in weights)
         self._ledger.label("parameters", weights)
         self._ledger.label("gradients", [weight.grad for weight in weights if not self._is_temporary(weight.grad)])
         if self._has_values:
             with untracked():
-                scale = options.get("grad_scale") or 1.0  # DeepSpeed's CPU Adam unscales as it reads
-                self._square_sum += scale**2 * sum(_square_sum(weight.grad) for weight in weights)
+                # DeepSpeed's CPU Adam is given scaled gradients, and unscales them as it reads them.
+                scale = options.get("grad_scale") or 1.0
+                self.gradient_square_sum += scale**2 * sum(_square_sum(weight.grad) for weight in weights)
                 self._samples = [_sample(weight) for weight in weights]
 
     def _is_temporary(self, gradient: Tensor) -> bool:
-        """DeepSpeed hands its optimizer an fp32 copy, made for the update."""
+        """DeepSpeed hands its optimizer an fp32 copy of the gradient, which lives only during the update."""
         block = self._ledger.find(gradient)
         return block is not None and block.role == "temporaries"
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if not (weights := self._stepped(optimizer)):
+        if not (weights := self._updated_weights(optimizer)):
             return
         state = _state(optimizer, weights)
         self._ledger.label("optimizer", state)
+        # The step counter is a scalar tensor, and says nothing about the moments' dtype.
         self._dtypes["optimizer_state"].update(tensor.dtype for tensor in state if tensor.dim())
-        # A schedule may start at a rate of zero, and then nothing can be said.
-        if self._has_values and optimizer.param_groups[0]["lr"] and not self._weights_changed:
+        # A schedule may start at a learning rate of zero, and then the weights rightly stay as they are.
+        if self._has_values and optimizer.param_groups[0]["lr"] and not self.weights_changed:
             with untracked():
-                self._weights_changed = not all(map(torch.equal, self._samples, map(_sample, weights)))
+                self.weights_changed = not all(map(torch.equal, self._samples, map(_sample, weights)))
 
-    def update(self) -> dict[str, Any]:
-        """The current step's update, as this rank's optimizer saw it."""
-        return {"elements": self._elements, "gradient_square_sum": self._square_sum if self._has_values else None}
-
-    @property
-    def weights_changed(self) -> bool | None:
-        return self._weights_changed
-
-    def effective(self) -> dict[str, Any]:
-        return (
-            self._facts
-            | {f"{name}_dtype": dtype_name(dtypes) for name, dtypes in self._dtypes.items()}
-            | {
-                "micro_batches": self._calls["model"],
-                "recomputation": self._calls["backward"] > 0 if self._calls["forward"] else None,
-            }
-        )
+    def describe(self) -> Effective:
+        calls = self._layer_calls_by_phase
+        return {
+            **self._optimizer_settings,
+            "compute_dtype": _joined_names(self._dtypes["compute"]),
+            "master_dtype": _joined_names(self._dtypes["master"]),
+            "gradient_dtype": _joined_names(self._dtypes["gradient"]),
+            "optimizer_state_dtype": _joined_names(self._dtypes["optimizer_state"]),
+            "micro_batches": self._micro_batches,
+            "recomputation": calls["backward"] > 0 if calls["forward"] else None,
+        }

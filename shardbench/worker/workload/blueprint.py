@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from shardbench.errors import Unsupported, UserError
+from shardbench.schema.record import Effective
 from shardbench.schema.scenario import Options, is_function_reference
 from shardbench.schema.worker_modules import LORA_MODULE
 from shardbench.worker.workload import custom, models, wrap_policy
@@ -170,7 +171,7 @@ class Blueprint:
                 return module
         return None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Effective:
         return {
             "attention": self.config._attn_implementation if self.config else None,
             "dropout": max((getattr(*place) for place in _dropout_rates(self.model)), default=0.0),

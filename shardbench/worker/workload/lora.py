@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from shardbench.errors import Unsupported, UserError
 from shardbench.schema.scenario import Lora
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.workload.models import first_line
 
 
 def _import_bitsandbytes() -> Any:
-    """Without the `kernels` package in sight, through which it would download and run code from the Hub."""
+    """Hide the `kernels` package meanwhile, because bitsandbytes would use it to download code from the Hub."""
     hidden = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
@@ -23,11 +24,13 @@ def _import_bitsandbytes() -> Any:
         return None
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": hidden} if hidden else {})
+        if hidden:
+            sys.modules["kernels"] = hidden
 
 
-# Before peft, which imports it whenever it is installed.
-bitsandbytes, peft = _import_bitsandbytes(), importlib.import_module("peft")
+# bitsandbytes comes first, because peft imports it whenever it is installed.
+bitsandbytes = _import_bitsandbytes()
+peft = importlib.import_module("peft")
 
 
 def add_lora(model: nn.Module, lora: Lora) -> None:
@@ -45,12 +48,12 @@ def add_lora(model: nn.Module, lora: Lora) -> None:
         ) from error
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
-            # It would cast each input to the dtype of a master weight that is not the one in use.
-            module.cast_input_dtype_enabled = False
+            why = "peft would cast each input to the dtype of the master weight, which is not the one in use"
+            patch(module, "cast_input_dtype_enabled", False, why)
 
 
 def _linear_names(model: nn.Module) -> list[str]:
-    """Without the output head, which is often tied to the embedding."""
+    """Name the linear layers, other than the output head, which is often tied to the embedding."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     layers = [
         name
@@ -64,14 +67,16 @@ def make_layers_4bit(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
     """Swap each frozen Linear for a 4-bit one that keeps its parameters, which are quantized when they are filled."""
     if bitsandbytes is None:
         raise Unsupported('quantize=nf4 needs bitsandbytes; install shardbench with its extra, as ".[qlora]".')
-    layer_class, swapped = bitsandbytes.nn.Linear4bit, 0
+    layer_class = bitsandbytes.nn.Linear4bit
+    swapped = 0
     for parent in [module for block in blocks for module in block.modules()]:
         for name, layer in list(parent.named_children()):
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
-                # Packed into the compute dtype, so that the backends can shard it without a cast that would ruin it.
+                # The bits are stored as the compute dtype, so that no backend ruins them with a cast.
                 options = {"compute_dtype": dtype, "quant_storage": dtype, "quant_type": "nf4", "device": "meta"}
                 packed = layer_class(layer.in_features, layer.out_features, layer.bias is not None, **options)
-                packed.weight, packed.bias = layer.weight, layer.bias
+                packed.weight = layer.weight
+                packed.bias = layer.bias
                 setattr(parent, name, packed)
                 swapped += 1
     if not swapped:
