@@ -3,94 +3,57 @@
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from statistics import median
+from typing import NamedTuple
 
-from shardbench.analysis import metrics
+from shardbench.analysis import metrics, read_back
 from shardbench.backends.registry import BACKENDS, describe_backend
 from shardbench.documents import flatten
 from shardbench.schema.job import Job
 from shardbench.schema.keys import Affects
 from shardbench.schema.modes import describe_mode
-from shardbench.schema.record import Case, Launch, Rank
-from shardbench.schema.scenario import scenario_keys
+from shardbench.schema.record import Case, Launch
+from shardbench.schema.scenario import is_function_reference, scenario_keys
 
 
 class Tolerance(NamedTuple):
-    loss: float  # relative to the first loss
-    progress: float  # further room, relative to how far the loss has moved
-    norm: float  # relative
+    # Two losses may differ by this share of the first loss,
+    loss: float
+    # and further by this share of how far the loss has moved since the first step.
+    progress: float
+    # Two gradient norms may differ by this share of the larger one.
+    norm: float
 
 
-# docs/method.md has the calibration.
+# docs/method.md says how these were calibrated.
 FP32 = Tolerance(loss=1e-5, progress=2e-3, norm=2e-3)
 SAME_ROUNDING = Tolerance(loss=5e-4, progress=0.05, norm=0.02)
 OTHER_ROUNDING = Tolerance(loss=5e-3, progress=0.2, norm=0.08)
 # Rounding errors grow chaotically once the loss has collapsed on a repeated batch, so later steps prove nothing.
 COMPARED_STEPS = 5
-# Raw DeepSpeed keys that change the maths in ways that no scenario key describes.
-_DEEPSPEED_MATHS = ("quantized", "torch_autocast", "communication_data_type", "prescale", "predivide", "buffer_dtype")
+# Raw DeepSpeed keys with these words in their names change the maths in ways that no scenario key describes.
+_DEEPSPEED_MATHS = ("quantized", "torch_autocast", "prescale", "predivide", "buffer_dtype")
 
 
-def _expected(job: Job) -> dict[str, Any]:
-    expected: dict[str, Any] = {
-        "compute_dtype": job.compute_dtype,
-        "master_dtype": job.master_dtype,
-        "optimizer_state_dtype": job.master_dtype,
-        "micro_batches": job.grad_accum,
-        "recomputation": job.activation_checkpointing,
-        "offload": job.offload,
-        "backend": job.backend,
-        "quantize": job.quantize,
-        "optimizer": {"adamw": "AdamW", "adafactor": "Adafactor", "sgd": "SGD"}[job.optimizer],
-        "optimizer_kernel": job.optimizer_kernel,
-    }
-    if job.optimizer_kernel == "deepspeed":
-        del expected["optimizer"]
-    if job.attention:
-        expected["attention"] = job.attention
-    if job.dropout == 0:
-        # Any other rate is set wherever the model has one, and some models have none.
-        expected["dropout"] = job.dropout
-    # On one rank nothing is sharded, and FSDP1 says so.
-    if job.ranks > 1 and BACKENDS[job.backend].stages:
-        expected |= {"stage": job.stage} | ({"replicas": job.replicas} if job.stage else {})
-    if job.mode_info.has_gpu_memory:
-        expected["optimizer_device"] = "cuda" if job.offload == "none" else "cpu"
-    if "scheduler" not in job.deepspeed:
-        expected["learning_rate"] = job.learning_rate
-    # Raw DeepSpeed keys can ask for these apart from the scenario keys.
-    raw = flatten(job.deepspeed)
-    for prefix, key in (
-        ("optimizer.", "optimizer_kernel"),
-        ("optimizer.", "optimizer"),
-        ("bf16.bf16_", "optimizer_state_dtype"),
-        ("torch_autocast.", "compute_dtype"),
-        ("zero_optimization.offload_optimizer.ratio", "optimizer_device"),
-        ("zero_optimization.offload_optimizer.device", "optimizer_device"),
-    ):
-        if any(name.startswith(prefix) for name in raw):
-            expected.pop(key, None)
-    return expected
+class Observed(NamedTuple):
+    """One quantity over the launches of a case. GPU kernels are not deterministic, so launches can differ."""
 
-
-def _rank_fault(job: Job, rank: Rank) -> str | None:
-    if rank.update and rank.update.weights_changed is False:
-        return "The weights did not change in the optimizer's step."
-    for key, wanted in _expected(job).items():
-        if (found := rank.effective.get(key)) is not None and found != wanted:
-            return f"The live model has {key}={found}, where {wanted} was asked for."
-    return None
+    value: float
+    spread: float
 
 
 def own_fault(job: Job, launch: Launch) -> str | None:
     """Why a finished launch did not do what its job asked, if it did not."""
-    stepped = [rank.update.elements if rank.update else 0 for rank in launch.ranks]
-    if not any(stepped):
+    updated = [rank.update.elements if rank.update else 0 for rank in launch.ranks]
+    if not any(updated):
         return "No gradient reached the optimizer, so nothing was trained."
-    if fault := next(filter(None, (_rank_fault(job, rank) for rank in launch.ranks)), None):
-        return fault
+    for rank in launch.ranks:
+        if rank.update and rank.update.weights_changed is False:
+            return "The weights did not change in the optimizer's step."
+        if mismatch := read_back.mismatch(job, rank):
+            return mismatch
     is_sharded = job.ranks > job.replicas and job.stage > 0 and BACKENDS[job.backend].stages
-    if is_sharded and min(stepped) >= job.facts.trainable_parameters:
+    if is_sharded and min(updated) >= job.facts.trainable_parameters:
         return "Every rank updates the whole model, so nothing is sharded."
     if any(rank.checkpoint and not rank.checkpoint.verified for rank in launch.ranks):
         return "The weights that were loaded from the checkpoint are not the ones that were saved."
@@ -103,70 +66,68 @@ def own_fault(job: Job, launch: Launch) -> str | None:
     return None
 
 
-def _signature(case: Case, affects: Affects) -> str:
-    settings = case.settings | {"ranks": case.ranks}
-    return json.dumps([settings.get(key) for key in scenario_keys(affects)], sort_keys=True)
+# Which cases should agree, and how closely.
+
+
+def _same_keys(first: Case, second: Case, affects: Affects) -> bool:
+    def values(case: Case) -> str:
+        settings = case.settings | {"ranks": case.ranks}
+        return json.dumps([settings.get(key) for key in scenario_keys(affects)], sort_keys=True)
+
+    return values(first) == values(second)
+
+
+def _same_read_back(first: Case, second: Case, *keys: str) -> bool:
+    return all(metrics.effective(first).get(key) == metrics.effective(second).get(key) for key in keys)
 
 
 def _rounds_buffers(case: Case) -> bool:
-    """Left to their defaults or to accelerate, the FSDPs round buffers or inputs to 16 bits."""
+    """Left to their defaults or to accelerate, some backends round buffers or layers' inputs to 16 bits."""
     uses_defaults = case.job.tuning == "library" or case.settings.get("driver", "native") != "native"
     return case.job.precision != "fp32" and uses_defaults and describe_backend(case.backend).rounds_buffers_by_default
 
 
 def _same_forward(first: Case, second: Case) -> bool:
-    facts = [metrics.effective(case) for case in (first, second)]
-    raw = " ".join(key for case in (first, second) for key in flatten(case.settings.get("deepspeed") or {}))
-    if any(fragment in raw for fragment in _DEEPSPEED_MATHS):
+    raw_keys = [*flatten(first.job.deepspeed), *flatten(second.job.deepspeed)]
+    if any(word in key for word in _DEEPSPEED_MATHS for key in raw_keys):
         return False
     # Another attention kernel, or on a GPU another dtype, draws other dropout masks.
     kernels = ("attention", "autocast") if describe_mode(first.mode).uses_gpu else ("attention",)
-    if facts[0].get("dropout") and any(facts[0].get(key) != facts[1].get(key) for key in kernels):
+    if metrics.effective(first).get("dropout") and not _same_read_back(first, second, *kernels):
         return False
     # Rounded rotary tables change a trained model's loss by more than any tolerance that could catch a fault.
     if first.settings.get("weights") != "random" and (_rounds_buffers(first) or _rounds_buffers(second)):
         return False
-    return _signature(first, Affects.FORWARD) == _signature(second, Affects.FORWARD)
+    return _same_keys(first, second, Affects.FORWARD)
+
+
+def _same_gradient(first: Case, second: Case) -> bool:
+    # ZeRO hands Muon its orthogonalized update in place of the gradient.
+    optimizers = [str(flatten(case.job.deepspeed).get("optimizer.type")).lower() for case in (first, second)]
+    return "muon" not in optimizers and first.settings.get("grad_clip") == second.settings.get("grad_clip")
 
 
 def _same_update(first: Case, second: Case) -> bool:
-    has_own = any({"optimizer", "scheduler"} & set(case.settings.get("deepspeed") or ()) for case in (first, second))
-    if any(metrics.effective(case).get("optimizer_maths_changed") for case in (first, second)):
-        return False
-    return not has_own and _signature(first, Affects.UPDATE) == _signature(second, Affects.UPDATE)
+    for case in (first, second):
+        has_own_recipe = "optimizer" in case.job.deepspeed or "scheduler" in case.job.deepspeed
+        if has_own_recipe or metrics.effective(case).get("optimizer_maths_changed"):
+            return False
+    return _same_keys(first, second, Affects.UPDATE)
 
 
-def _norms(launch: Launch) -> tuple[float | None, float | None]:
-    """The first gradient's norm as applied, and before any clipping."""
-    applied, update = metrics.gradient_norm(launch), launch.ranks[0].update
-    return applied, (update and update.norm_before_clipping) or None
+def _is_all_fp32(case: Case) -> bool:
+    found = metrics.effective(case)
+    return case.job.precision == "fp32" and not found.get("tf32") and found.get("reduce_dtype") in (None, "float32")
 
 
 def _tolerance(first: Case, second: Case) -> Tolerance:
-    if first.job.precision == "fp32":
+    if _is_all_fp32(first) and _is_all_fp32(second):
         return FP32
-    facts = [metrics.effective(case) for case in (first, second)]
-    same_kernels = all(facts[0].get(key) == facts[1].get(key) for key in ("autocast", "attention"))
-    same_kernels = same_kernels and not (_rounds_buffers(first) or _rounds_buffers(second))
-    # ZeRO-3 rounds once more where it adds a bias, which shows only when biases are not zero.
-    is_custom = isinstance(model := first.settings.get("model"), str) and ":" in model
-    zero_biases = first.settings.get("weights") == "random" and not is_custom
-    return SAME_ROUNDING if same_kernels and zero_biases else OTHER_ROUNDING
-
-
-def _difference(first: Case, second: Case, one: Launch, other: Launch) -> str | None:
-    tolerance, same_update = _tolerance(first, second), _same_update(first, second)
-    same_clip = first.settings.get("grad_clip") == second.settings.get("grad_clip")
-    ours, theirs = ([loss or 0.0 for loss in metrics.losses(launch)] for launch in (one, other))
-    moved = 0.0
-    for step, (loss, peer) in enumerate(list(zip(ours, theirs, strict=False))[: COMPARED_STEPS if same_update else 1]):
-        moved = max(moved, abs(loss - ours[0]), abs(peer - theirs[0]))
-        if abs(loss - peer) > tolerance.loss * max(1.0, abs(ours[0]), abs(theirs[0])) + tolerance.progress * moved:
-            return f"loss at step {step + 1} is {loss:.5f} against {peer:.5f}"
-    for norm, peer_norm in zip(_norms(one), _norms(other), strict=True) if same_clip else ():
-        if norm is not None and peer_norm is not None and abs(norm - peer_norm) > tolerance.norm * max(norm, peer_norm):
-            return f"first gradient norm is {norm:.5g} against {peer_norm:.5g}"
-    return None
+    same_kernels = _same_read_back(first, second, "autocast", "attention", "attention_kernel")
+    rounds_buffers = _rounds_buffers(first) or _rounds_buffers(second)
+    # ZeRO-3 rounds once more where it adds a bias. That shows unless the biases are zero, as transformers makes them.
+    zero_biases = first.settings.get("weights") == "random" and not is_function_reference(first.job.model)
+    return SAME_ROUNDING if same_kernels and zero_biases and not rounds_buffers else OTHER_ROUNDING
 
 
 def peers(cases: Sequence[Case]) -> dict[str, list[Case]]:
@@ -180,23 +141,92 @@ def peers(cases: Sequence[Case]) -> dict[str, list[Case]]:
     return found
 
 
+# Whether they do agree.
+
+
+def _observed(values: Sequence[float | None]) -> Observed | None:
+    known = [value for value in values if value is not None]
+    return Observed(median(known), max(known) - min(known)) if known else None
+
+
+def _losses(case: Case) -> list[Observed]:
+    by_launch = [metrics.losses(launch)[:COMPARED_STEPS] for launch in metrics.completed(case)]
+    return [loss for values in zip(*by_launch, strict=False) if (loss := _observed(values))]
+
+
+def _norms(case: Case) -> tuple[Observed | None, Observed | None]:
+    """The first gradient's norm as the optimizer received it, and before any clipping."""
+    launches = metrics.completed(case)
+    updates = [launch.ranks[0].update for launch in launches]
+    return (
+        _observed([metrics.gradient_norm(launch) for launch in launches]),
+        _observed([update.norm_before_clipping or None for update in updates if update]),
+    )
+
+
+def _differ(ours: Observed, theirs: Observed, allowed: float) -> bool:
+    return abs(ours.value - theirs.value) > allowed + ours.spread + theirs.spread
+
+
+def _difference(first: Case, second: Case) -> str | None:
+    tolerance = _tolerance(first, second)
+    losses = list(zip(_losses(first), _losses(second), strict=False))
+    if not _same_update(first, second):
+        losses = losses[:1]
+    moved = 0.0
+    for step, (ours, theirs) in enumerate(losses, 1):
+        our_first, their_first = (loss.value for loss in losses[0])
+        moved = max(moved, abs(ours.value - our_first), abs(theirs.value - their_first))
+        allowed = tolerance.loss * max(1.0, abs(our_first), abs(their_first)) + tolerance.progress * moved
+        if _differ(ours, theirs, allowed):
+            return f"loss at step {step} is {ours.value:.5f} against {theirs.value:.5f}"
+    if _same_gradient(first, second):
+        for norm, peer_norm in zip(_norms(first), _norms(second), strict=True):
+            if norm and peer_norm and _differ(norm, peer_norm, tolerance.norm * max(norm.value, peer_norm.value)):
+                return f"first gradient norm is {norm.value:.5g} against {peer_norm.value:.5g}"
+    return None
+
+
 def disagreements(cases: Sequence[Case]) -> dict[str, str]:
-    """The cases whose maths is off, with the reason. A majority is believed; without one, no side is."""
-    by_name, groups = {case.name: case for case in cases}, peers(cases)
-    conflicts: dict[str, dict[str, str]] = {name: {} for name in groups}
-    for name, group in groups.items():
-        for peer in group:
-            pairs = itertools.product(metrics.completed(by_name[name]), metrics.completed(peer))
-            if difference := next(filter(None, (_difference(by_name[name], peer, *pair) for pair in pairs)), None):
-                conflicts[name][peer.name] = difference
+    """The cases whose maths is wrong, each with the reason.
+
+    The case that disagrees with the most others is blamed and set aside, until the rest agree. Cases that tie are all
+    blamed, because nothing shows which of them is right.
+    """
+    by_name = {case.name: case for case in cases}
+    conflicts = {
+        name: {peer.name: difference for peer in group if (difference := _difference(by_name[name], peer))}
+        for name, group in peers(cases).items()
+    }
     faults = {}
-    while worst := max((len(found) for found in conflicts.values()), default=0):
-        outliers = [name for name, found in conflicts.items() if len(found) == worst]
-        for name in outliers:
+    while most := max(map(len, conflicts.values()), default=0):
+        blamed = [name for name, found in conflicts.items() if len(found) == most]
+        for name in blamed:
             other, difference = next(iter(conflicts.pop(name).items()))
             faults[name] = f"Its {difference} for {other}, which should do the same maths."
-        conflicts = {
-            name: {peer: text for peer, text in found.items() if peer not in outliers}
-            for name, found in conflicts.items()
-        }
+        for found in conflicts.values():
+            for name in blamed:
+                found.pop(name, None)
     return faults
+
+
+def caveats(case: Case) -> list[str]:
+    """What the checks found or could not check, although the case is valid."""
+    found = metrics.effective(case)
+    notes = []
+    if unchecked := [key for key in read_back.FROM_A_LAYER if key in found and found.get(key) is None]:
+        notes.append(f"No linear or convolution layer was seen to run, so {' and '.join(unchecked)} went unchecked.")
+    if found.get("recomputation") and not case.settings.get("activation_checkpointing"):
+        notes.append(
+            "The model turns activation checkpointing on by itself, so the figures include it although "
+            "activation_checkpointing is not set."
+        )
+    if found.get("tf32") and case.job.precision == "fp32":
+        notes.append("TF32 was on, so fp32 matrix products ran with a 10-bit mantissa, and faster than in full fp32.")
+    norm, _ = _norms(case)
+    if norm and norm.spread > _tolerance(case, case).norm * norm.value:
+        notes.append(
+            f"Its own launches differ by {norm.spread / norm.value:.1%} in the first gradient's norm, so a smaller "
+            "difference from other cases would go unnoticed."
+        )
+    return notes

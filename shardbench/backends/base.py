@@ -54,6 +54,14 @@ class Backend:
         """Why it cannot put off the reduction until the last micro-batch, if it cannot."""
         return None
 
+    def matched_reduce_dtype(self, job: Job) -> str:
+        """The dtype in which it must send gradients between ranks under matched tuning."""
+        return job.compute_dtype
+
+    def matched_gradient_dtype(self, job: Job) -> str:
+        """The dtype in which it must keep reduced gradients under matched tuning."""
+        return job.master_dtype
+
     def reduces_on_host(self, job: Job) -> bool:
         """Whether it passes host tensors to collectives, for which the process group needs gloo beside NCCL."""
         return False

@@ -11,9 +11,9 @@ class Ddp(Backend):
     has_hybrid_sharding = True
     distributed_type = "MULTI_GPU"
 
-    def limit(self, job: Job) -> str | None:
+    def why_no_sync_is_impossible(self, job: Job) -> str | None:
         if job.driver != "native" and job.ranks == 1:
-            return "accelerate leaves a lone process without DDP; try driver=native."
+            return "on one rank, accelerate leaves the model without DDP"
         return None
 
 

@@ -1,7 +1,79 @@
 """DeepSpeed ZeRO."""
 
+from typing import Any
+
 from shardbench.backends.base import Backend
+from shardbench.documents import flatten
 from shardbench.schema.job import Job
+
+# ZeRO++ quantizes with CUDA kernels, which allocate their outputs in C++.
+_QUANTIZATION_KEYS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
+# These update the weights in other threads or processes, outside the optimizer step that the checks watch.
+_BACKGROUND_OPTIMIZER_KEYS = ("zenflow", "reflow", "offload_optimizer.super_offload")
+# The optimizers that ZeRO takes without zero_allow_untested_optimizer.
+_TESTED_OPTIMIZERS = ("adam", "adamw", "adagrad", "lion", "muon")
+
+
+def _zero_keys(job: Job) -> dict[str, Any]:
+    """The raw keys under zero_optimization. Matched tuning sets none of those that this file looks at."""
+    block = job.deepspeed.get("zero_optimization")
+    return flatten(block) if isinstance(block, dict) else {}
+
+
+def _hpz_group_size(job: Job) -> int:
+    """The number of ranks over which hpZ shards a second copy of the weights, or 1 if it is off."""
+    size = _zero_keys(job).get("zero_hpz_partition_size")
+    return min(size, job.ranks) if job.stage == 3 and isinstance(size, int) and size > 1 else 1
+
+
+def raw_optimizer(job: Job) -> str | None:
+    """The optimizer that the raw keys name, in lower case."""
+    name = flatten(job.deepspeed).get("optimizer.type")
+    return None if name is None else str(name).lower()
+
+
+def _zero_keys_limit(job: Job) -> str | None:
+    zero = _zero_keys(job)
+    if job.ranks % _hpz_group_size(job):
+        return (
+            f"DeepSpeed needs zero_hpz_partition_size, which is {_hpz_group_size(job)}, to divide the {job.ranks} "
+            "ranks; change one of them."
+        )
+    for key in _QUANTIZATION_KEYS:
+        if zero.get(key) and job.stage == 3 and not job.mode_info.uses_gpu:
+            return (
+                f"{key} runs through DeepSpeed's compiled CUDA kernels, which can be neither traced nor run on a CPU; "
+                "measure it with --mode gpu, or remove the key."
+            )
+    for key in _BACKGROUND_OPTIMIZER_KEYS:
+        if any(value and name.startswith(key) for name, value in zero.items()):
+            return (
+                f"Under {key}, DeepSpeed updates the weights in the background, where shardbench can neither check "
+                "nor measure the update; remove the key."
+            )
+    return None
+
+
+def _raw_optimizer_limit(job: Job) -> str | None:
+    optimizer = raw_optimizer(job)
+    if optimizer is None:
+        if job.deepspeed.get("optimizer") and job.optimizer_kernel != "deepspeed":
+            return "DeepSpeed's optimizer block has no type; add one, such as AdamW, or remove the block."
+        return None
+    if optimizer in ("muadam", "muadamw", "musgd"):
+        return f"DeepSpeed's {optimizer} needs a model that was prepared with the mup package; try AdamW."
+    if optimizer == "muon" and job.stage == 3 and _zero_keys(job).get("reduce_scatter", True):
+        return "At stage 3, DeepSpeed's Muon needs whole gradients; set zero_optimization.reduce_scatter to false."
+    if optimizer == "lamb" and job.mode_info.is_measured and not job.mode_info.uses_gpu:
+        return "DeepSpeed's Lamb has only a CUDA kernel; try --mode predicted."
+    if optimizer == "lamb" and job.stage == 0 and job.precision != "fp32":
+        return (
+            "At stage 0 in 16 bits, DeepSpeed hands Lamb its gradients in a way that shardbench cannot check; "
+            "try AdamW."
+        )
+    if job.stage > 0 and optimizer not in _TESTED_OPTIMIZERS and not job.deepspeed.get("zero_allow_untested_optimizer"):
+        return f"ZeRO refuses the optimizer {optimizer} unless zero_allow_untested_optimizer is true; set that key."
+    return None
 
 
 class DeepSpeed(Backend):
@@ -28,11 +100,15 @@ class DeepSpeed(Backend):
             return "DeepSpeed keeps bf16 master weights only at stage 1 or higher."
         if job.precision == "pure-bf16" and job.offloads_optimizer and job.optimizer_kernel != "deepspeed":
             return "DeepSpeed offloads bf16 master weights only to its own Adam; try optimizer_kernel=deepspeed."
-        return None
+        return _zero_keys_limit(job) or _raw_optimizer_limit(job)
 
     def communicators(self, job: Job) -> int:
-        # It trains on a clone of the world group.
-        return 2
+        # It trains on a clone of the world group, and hpZ gathers within a group of its own.
+        return 3 if _hpz_group_size(job) > 1 else 2
+
+    def matched_gradient_dtype(self, job: Job) -> str:
+        # One micro-batch's gradient was reduced in 16 bits, so a wider copy would add nothing. Stage 0 has no choice.
+        return job.master_dtype if job.grad_accum > 1 and job.stage > 0 else job.compute_dtype
 
     def why_no_sync_is_needed(self, job: Job) -> str | None:
         if job.stage < 2:

@@ -42,5 +42,9 @@ class Fairscale(Backend):
             return "with offload, each reduction would overwrite the gradient on the host"
         return None
 
+    def matched_reduce_dtype(self, job: Job) -> str:
+        # ShardedDataParallel cannot reduce in bf16, and reduces in fp16 only without its buckets.
+        return job.master_dtype if job.stage == 2 else job.compute_dtype
+
 
 BACKEND = Fairscale()

@@ -16,11 +16,7 @@ class Fsdp(Backend):
     rounds_buffers_by_default = True
 
     def limit(self, job: Job) -> str | None:
-        if job.driver == "native":
-            return None
-        if job.lora:
-            return "accelerate's wrap policies cannot set LoRA apart under FSDP1; try fsdp2, or driver=native."
-        if job.stage > 0 and job.replicas not in (1, job.nodes):
+        if job.driver != "native" and job.stage > 0 and job.replicas not in (1, job.nodes):
             return "accelerate's FSDP1 shards over all ranks or within each node, and has no other groups; try fsdp2."
         return None
 
@@ -31,6 +27,11 @@ class Fsdp(Backend):
     def why_no_sync_is_needed(self, job: Job) -> str | None:
         if job.offload != "none":
             return "with offload, each reduction would overwrite the gradient on the host"
+        return None
+
+    def why_no_sync_is_impossible(self, job: Job) -> str | None:
+        if job.driver != "native" and job.ranks == 1:
+            return "on one rank, accelerate ignores no_sync for FSDP1"
         return None
 
     def keeps_whole_weights(self, stage: int) -> bool:

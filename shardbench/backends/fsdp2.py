@@ -18,13 +18,16 @@ class Fsdp2(Backend):
     def limit(self, job: Job) -> str | None:
         if job.optimizer == "adafactor":
             return "torch's Adafactor does not work on FSDP2's sharded tensors; try optimizer=adamw."
-        if job.driver != "native" and job.quantize != "none" and job.init == "rank0":
-            return "accelerate does not broadcast 4-bit weights; try init=deferred."
         return None
 
     def communicators(self, job: Job) -> int:
         # Hybrid sharding adds a group to shard in and a group to replicate across.
         return 3 if job.replicas > 1 else 1
+
+    def why_no_sync_is_needed(self, job: Job) -> str | None:
+        if job.driver == "accelerate" and job.ranks == 1:
+            return "on one rank, accelerate ignores sync_each_batch"
+        return None
 
     def reduces_on_host(self, job: Job) -> bool:
         # The norm of offloaded gradients is a DTensor on the host.

@@ -20,11 +20,24 @@ def _sharding_limit(job: Job, backend: Backend) -> str | None:
 def _accumulation_limit(job: Job, backend: Backend) -> str | None:
     if job.grad_accum == 1:
         return None
-    if job.accumulation == "reduce" and (reason := backend.why_no_sync_is_needed(job)):
-        return f"{backend.name} cannot reduce every micro-batch: {reason}; try accumulation=no_sync."
-    if job.accumulation == "no_sync" and (reason := backend.why_no_sync_is_impossible(job)):
-        return f"{backend.name} has no no_sync here: {reason}; try accumulation=reduce."
+    needed = backend.why_no_sync_is_needed(job)
+    impossible = backend.why_no_sync_is_impossible(job)
+    if needed and impossible:
+        return f"{backend.name} would accumulate wrongly: {needed}, and {impossible}; try grad_accum=1."
+    if job.accumulation == "reduce" and needed:
+        return f"{backend.name} cannot reduce every micro-batch: {needed}; try accumulation=no_sync."
+    if job.accumulation == "no_sync" and impossible:
+        return f"{backend.name} has no no_sync here: {impossible}; try accumulation=reduce."
     return None
+
+
+def why_no_sync(job: Job) -> str:
+    """Why a job accumulates under no_sync. It completes the sentence "It accumulates under no_sync, ..."."""
+    if reason := BACKENDS[job.backend].why_no_sync_is_needed(job):
+        return f"its only correct way here, because {reason}"
+    if job.driver != "native" and job.tuning == "library" and "accumulation" not in job.given:
+        return "which is accelerate's default and can be changed with --set accumulation=reduce"
+    return "as asked"
 
 
 def _optimizer_limit(job: Job, backend: Backend) -> str | None:

@@ -30,12 +30,14 @@ def offload_devices(offload: str) -> tuple[str, str]:
     return _OFFLOAD_DEVICES[offload]
 
 
-def _work(job: Job) -> dict[str, Any]:
+def _maths_keys(job: Job) -> dict[str, Any]:
     """The keys that decide the maths. They are always written, because DeepSpeed's defaults would change it."""
     zero: dict[str, Any] = {"stage": job.stage}
     for block, device in zip(_OFFLOAD_BLOCKS, offload_devices(job.offload), strict=True):
         if device != "none":
-            zero[block] = {"device": device} | ({"nvme_path": job.nvme_path} if device == "nvme" else {})
+            zero[block] = {"device": device}
+        if device == "nvme":
+            zero[block]["nvme_path"] = job.nvme_path
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": job.batch_size,
         "gradient_accumulation_steps": job.grad_accum,
@@ -74,13 +76,13 @@ AUTO_KEYS: dict[str, Callable[[Job], Any]] = SCALED_SIZES | {
     "scheduler.params.warmup_max_lr": lambda job: job.learning_rate,
     # Trainer's default is 0, which DeepSpeed refuses.
     "scheduler.params.warmup_num_steps": lambda job: 1,
-    # Room for skipped and traced steps.
+    # This leaves room for skipped and traced steps.
     "scheduler.params.total_num_steps": lambda job: job.warmup + job.steps + 1000,
 }
 
 
 def to_config(job: Job) -> dict[str, Any]:
-    config = merge(_work(job), matched_keys(job)) if job.tuning == "matched" else _work(job)
+    config = merge(_maths_keys(job), matched_keys(job)) if job.tuning == "matched" else _maths_keys(job)
     config = merge(config, job.deepspeed)
     for key, value in flatten(config).items():
         if value == "auto" and key in AUTO_KEYS:
@@ -109,13 +111,12 @@ def to_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         settings["precision"] = "pure-bf16" if flat.get("bf16.bf16_master_weights_and_grads") is True else "bf16"
     elif fp16 is True or (False in (bf16, fp16) and "auto" not in (bf16, fp16)):
         settings["precision"] = "fp16" if fp16 else "fp32"
-    optimizer, parameters = devices = [
-        str(flat.get(f"{ZERO}.{block}.device", "auto")).lower() for block in _OFFLOAD_BLOCKS
-    ]
+    devices = [str(flat.get(f"{ZERO}.{block}.device", "auto")).lower() for block in _OFFLOAD_BLOCKS]
     if "nvme" in devices:
         settings["offload"] = "nvme"
     elif devices != ["auto", "auto"]:
-        settings["offload"] = "all" if parameters == "cpu" else "optimizer" if optimizer == "cpu" else "none"
+        places = tuple("cpu" if device == "cpu" else "none" for device in devices)
+        settings["offload"] = next(name for name, known in _OFFLOAD_DEVICES.items() if known == places)
     if "optimizer.type" in flat:
         settings["optimizer_kernel"] = "foreach" if flat.get("optimizer.params.torch_adam") is True else "deepspeed"
     return settings

@@ -36,7 +36,9 @@ def _setup_notes(case: Case) -> list[str]:
     if case.ranks == 1 and not backend.uses_device_map:
         notes.append("Unsharded: one rank shows overhead and offload, and nothing about sharding.")
     if read_back.get("no_sync"):
-        notes.append("Accumulates under no_sync, its only correct way here, which keeps full gradients on every rank.")
+        # Results from before the accumulation key do not say why.
+        why = f", {read_back['why_no_sync']}" if "why_no_sync" in read_back else ""
+        notes.append(f"Accumulates under no_sync{why}. That keeps full gradients on every rank.")
     if not mode.has_gpu_memory and settings.get("offload", "none") != "none":
         notes.append("On CPU ranks, offloaded tensors stay in the count; --mode predicted shows what offload saves.")
     if backend.stages and not backend.has_wrap_policy and settings.get("wrap", "block") != "block":
@@ -65,7 +67,7 @@ def of_case(case: Case) -> list[str]:
     notes = [] if case.status == "ok" else [f"{case.status}. {case.reason}"]
     notes += _stored_notes(case)
     if metrics.trusted_ranks(case):
-        notes += _setup_notes(case) + _measurement_notes(case)
+        notes += _setup_notes(case) + fairness.caveats(case) + _measurement_notes(case)
     return list(dict.fromkeys(notes))
 
 

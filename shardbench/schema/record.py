@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 FORMAT = "shardbench-result"
 VERSION = 1
 # Raise this when the probe starts to measure differently: results of different methods are not compared.
-METHOD = 1
+METHOD = 2
 
 Status = Literal[
     "ok", "oom_device", "oom_host", "killed", "timeout", "crashed", "invalid", "unsupported", "interrupted"
@@ -142,6 +142,15 @@ class Effective(TypedDict, total=False):
     # Whether a layer ran again in backward, which is what activation checkpointing does.
     recomputation: bool | None
 
+    # Whether CUDA was allowed to round the inputs of fp32 matrix products to TF32. Only a real GPU reports it.
+    tf32: bool
+
+    # From the traced step. Several kernels are joined with "+".
+    attention_kernel: str | None
+    # The dtypes in which gradients were reduced and weights were gathered, or None if there was no such collective.
+    reduce_dtype: str | None
+    gather_dtype: str | None
+
     # From the torch optimizer that every backend steps in the end.
     optimizer: str
     optimizer_kernel: str
@@ -158,13 +167,17 @@ class Effective(TypedDict, total=False):
     backend: str
     engine: str
     stage: int
+    # This replaces `stage` where no unit is ever resharded after forward, so that stages 2 and 3 are the same.
+    stage_has_no_effect: bool
     offload: str
     replicas: Count
     # How many groups of parameters are gathered as a whole, and the largest one's share of all parameters.
     units: Amount
     largest_unit_share: Number
     autocast: bool
+    # Whether the gradients of the first micro-batch were kept without being reduced.
     no_sync: bool
+    why_no_sync: str
     # This rank's bytes of weights, under keys such as "frozen bfloat16".
     weight_bytes: dict[str, Amount]
 
@@ -184,6 +197,8 @@ class Effective(TypedDict, total=False):
     reduce_bucket_size: Amount | None
     max_live_parameters: Amount
     max_reuse_distance: Amount
+    sub_group_size: Amount
+    leaf_modules: Amount
 
 
 @with_config(ConfigDict(extra="allow"))

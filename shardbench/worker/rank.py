@@ -58,6 +58,8 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
         load_adapters()
     world = enter_world(job, rendezvous)
     reporter.report(node=world.node, threads=torch.get_num_threads())
+    # NCCL starts at the first collective, which would fall in the set-up of some backends and not of others.
+    world.barrier()
     with Probe(job, world, reporter) as probe:
         workload = Workload(job, world, probe.enter)
         probe.watch_model(workload.model, workload.first_matmul_layer())

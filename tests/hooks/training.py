@@ -1,10 +1,12 @@
 """Faults in training, and looks inside the probe and the engines."""
 
+import contextlib
 import os
 import time
 
 import torch
 
+from shardbench.backends.registry import BACKENDS
 from shardbench.worker import world
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.patches import cpu
@@ -12,6 +14,7 @@ from shardbench.worker.probe.probe import Probe
 from shardbench.worker.probe.schedule import Schedule
 from shardbench.worker.workload.workload import Workload
 from tests.hooks.wrapping import before
+from tests.toy_backend.description import Toy
 
 
 def no_update(**_):
@@ -43,10 +46,62 @@ def overflow_at_first(**_):
     loss_scaler.INITIAL_SCALE = 2.0**26
 
 
-def share_one_gpu(**_):
-    join = world.join_group
-    os.environ["LOCAL_RANK"] = "0"
-    world.join_group = lambda backend, rendezvous: join("gloo", rendezvous)
+def skip_micro_batch_division(**_):
+    """DeepSpeed divides the loss by the number of micro-batches, unless it is told not to."""
+    import deepspeed
+
+    backward = deepspeed.DeepSpeedEngine.backward
+    deepspeed.DeepSpeedEngine.backward = lambda engine, loss: backward(engine, loss, scale_wrt_gas=False)
+
+
+def ignore_no_sync(**_):
+    Engine.no_sync = lambda engine: contextlib.nullcontext()
+
+
+def reduce_in_fp32(**_):
+    from shardbench.worker.engines import fsdp2
+
+    fsdp2._mixed_precision = lambda job, workload: fsdp2.MixedPrecisionPolicy(workload.compute_dtype, torch.float32)
+
+
+def turn_tf32_on(**_):
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def hide_the_cuda_toolkit(**_):
+    from torch.utils import cpp_extension
+
+    cpp_extension.CUDA_HOME = None
+
+
+def fill_the_gpu(**_):
+    """Leave this rank less than one more allocator segment, once it has been set up."""
+    before(Probe, "begin_step", lambda probe: torch.cuda.set_per_process_memory_fraction(1e-6))
+
+
+def note_communicators(reporter, **_):
+    """Count the process groups that ran a collective, since NCCL makes a group's communicator at its first one."""
+
+    def note(probe, notes):
+        groups = list(torch.distributed.distributed_c10d._world.pg_map)
+        backends = [group._get_backend(torch.device("cuda")) for group in groups]
+        reporter.report(communicators=sum(backend._is_initialized() for backend in backends))
+
+    before(Probe, "report_done", note)
+
+
+def note_order_of_calls(reporter, **_):
+    """Record barriers, the start of the probe, and the sizes of the files that are flushed to disk."""
+    calls = []
+    before(world.World, "barrier", lambda _: calls.append("barrier"))
+    before(Probe, "__enter__", lambda _: calls.append("probe"))
+    flushed = {}
+    before(os, "fsync", lambda file: flushed.update({os.fstat(file).st_ino: os.fstat(file).st_size}))
+    before(Probe, "report_done", lambda *_: reporter.report(calls=calls[:2], flushed=list(flushed.items())))
+
+
+def add_toy_backend(**_):
+    BACKENDS["toy"] = Toy()
 
 
 def note_cuda_peak(reporter, **_):

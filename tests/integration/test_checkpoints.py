@@ -8,10 +8,17 @@ from tests.conftest import ALL, SMALL, assert_all_ok
 
 
 def test_every_backend_saves_loads_and_cleans_up(cpu, tmp_path):
-    result = cpu(model=SMALL, backends=ALL, checkpoint_dir=tmp_path, vary={"checkpoint": ["sharded", "gathered"]})
+    vary = {"checkpoint": ["sharded", "gathered"]}
+    result = cpu(model=SMALL, backends=ALL, checkpoint_dir=tmp_path, vary=vary, hook={"name": "note_order_of_calls"})
     assert_all_ok(result)
-    for row in result.rows():
-        # With Adam's moments; or weights alone, which ZeRO-3 gathers in 16 bits.
+    for case, row in zip(result.record.cases, result.rows(), strict=True):
+        ranks = case.launches[0].ranks
+        # A rank may flush a file that another is still writing, so the largest size of each file counts.
+        flushed = dict(sorted(file for rank in ranks for file in rank.flushed))
+        # No backend's times may leave out the flush to disk, or take in the start of the process group.
+        assert sum(flushed.values()) >= 0.95 * row["checkpoint_bytes"]
+        assert ranks[0].calls == ["barrier", "probe"]
+        # A sharded checkpoint includes Adam's moments. A gathered one is weights alone, in 16 bits under ZeRO-3.
         per_parameter = 12 if row["checkpoint"] == "sharded" else 2 if row["backend"] == "ds" else 4
         assert row["checkpoint_bytes"] == pytest.approx(per_parameter * row["parameters"], rel=0.3)
         assert (

@@ -19,6 +19,22 @@ def test_three_drivers_give_the_same_losses(cpu):
     assert "told to treat these ranks as GPUs" in " ".join(repr(result).split())
 
 
+def test_fsdp1_takes_lora_and_loads_from_rank_0_under_both_drivers(cpu):
+    options = {"precision": "fp32", "lora": {"r": 4}, "learning_rate": 1e-2, "init": "rank0"}
+    result = cpu(model=SMALL, backends=["fsdp"], vary={"driver": ["native", "accelerate", "trainer"]}, **options)
+    assert_all_ok(result)
+    assert_losses_agree(result)
+    # The root, two blocks, and two matrices for each of a block's seven linear layers.
+    assert {metrics.effective(case)["units"] for case in result.record.cases} == {1 + 2 + 2 * 2 * 7}
+
+
+def test_on_one_rank_accelerate_trains_without_ddp(cpu):
+    result = cpu(model=SMALL, backends=["ddp"], ranks=1, precision="fp32", vary={"driver": ["native", "accelerate"]})
+    assert_all_ok(result)
+    assert_losses_agree(result)
+    assert "trains the plain model, without DDP" in " ".join(repr(result).split())
+
+
 def test_the_read_back_catches_accelerate_dropping_fsdp(cpu):
     result = cpu(
         model=SMALL, backends=["fsdp2"], precision="fp32", driver="accelerate", hook={"name": "plain_accelerate_on_cpu"}

@@ -3,7 +3,7 @@
 import pytest
 
 from shardbench.analysis import metrics
-from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, assert_losses_agree, by_case, statuses
+from tests.conftest import ALL, ROOT, SHARDED, SMALL, assert_all_ok, assert_losses_agree, by_case, statuses
 
 
 def test_five_backends_agree_in_fp32(tiny_fp32):
@@ -26,7 +26,7 @@ def test_offload_with_accumulation_agrees_and_labels_no_sync(cpu):
     assert_losses_agree(result)
     assert result.rows()[0]["final_loss"] == pytest.approx(plain.rows()[0]["final_loss"], abs=1e-4)
     assert by_case(result)["ddp"]["status"] == "unsupported"
-    assert "fairscale, fsdp: Accumulates under no_sync" in repr(result)
+    assert "fairscale, fsdp: Accumulates under no_sync, its only correct way" in " ".join(repr(result).split())
 
 
 def test_lower_stages_agree_in_bf16_or_say_why_not(cpu):
@@ -65,6 +65,26 @@ def test_planted_faults_end_invalid(cpu, fault, evidence):
     assert evidence in by_case(result)["fsdp"]["reason"]
     assert by_case(result)["fsdp"]["peak_allocated_bytes"] is None
     assert not result.ok
+
+
+def test_a_maths_fault_inside_deepspeed_ends_invalid(cpu):
+    hook = {"name": "skip_micro_batch_division", "backend": "ds"}
+    result = cpu(model=SMALL, backends=["ds", "fsdp2", "ddp"], grad_accum=2, hook=hook)
+    assert statuses(result) == {"ds": "invalid", "fsdp2": "ok", "ddp": "ok"}
+    assert "first gradient norm" in by_case(result)["ds"]["reason"]
+
+
+def test_no_sync_that_is_not_in_force_ends_invalid(predict):
+    result = predict(
+        model=SMALL, backends=["fsdp"], grad_accum=2, accumulation="no_sync", hook={"name": "ignore_no_sync"}
+    )
+    assert result.rows()[0]["reason"] == "The live model has no_sync=False, where True was asked for."
+
+
+def test_a_model_that_checkpoints_by_itself_runs_and_names_the_key(predict):
+    result = predict(f"{ROOT}/tests/self_checkpointing_model.py:build", backends=["fsdp2"], seq_len=16)
+    assert_all_ok(result)
+    assert "although activation_checkpointing is not set" in " ".join(repr(result).split())
 
 
 def test_without_a_majority_neither_side_is_believed(cpu):

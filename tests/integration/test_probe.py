@@ -31,7 +31,7 @@ def test_state_bytes_match_a_hand_count(tiny_fp32, backend):
 @pytest.mark.parametrize("backend", SHARDED)
 def test_stage_3_frees_gathered_weights_after_forward(tiny_fp32, backend):
     gathered = metrics.anatomy(case_of(tiny_fp32, backend)).moments["after_forward"]["gathered"]
-    # The FSDPs keep their root; DeepSpeed has prefetched up to two blocks for backward.
+    # The FSDPs keep their root, and DeepSpeed has prefetched up to two blocks for backward.
     assert gathered <= 4 * (2.2 * BLOCK if backend == "ds" else EMBEDDINGS + 256)
 
 

@@ -43,11 +43,12 @@ def setup(job: Job, world: World, workload: Workload) -> AccelerateEngine:
     config = handover.deepspeed_config() or {}
     accelerator = engine.accelerator = Accelerator(
         gradient_accumulation_plugin=GradientAccumulationPlugin(
-            job.grad_accum, sync_each_batch=handover.syncs_each_batch()
+            job.grad_accum, sync_each_batch=job.accumulation == "reduce"
         ),
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config) if config else None,
         kwargs_handlers=[DistributedDataParallelKwargs(**handover.ddp_options())],
     )
+    handover.adjust_plugins(accelerator)
     handover.build_model()
     if handover.replaces_parameters:
         engine.model = accelerator.prepare(workload.model)

@@ -73,12 +73,11 @@ class DriverEngine(Engine):
     def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> None:
         """Call this with the wrapped model, before the first step."""
         self.model = model
-        self.notes += self.handover.notes
         if self.handover.is_wrapped_as_asked(model):
             self._reader = self.handover.take_back(model, enter)
         else:
             self._reader = _UnwrappedEngine(self.job, self.world, self.workload, model, None)
-        self.defers_reduction = bool(BACKENDS[self.job.backend].fsdp_version) and not self.handover.syncs_each_batch()
+        self.notes += self.handover.notes + self._reader.notes
 
     @property
     def uses_autocast(self) -> bool:
@@ -86,6 +85,9 @@ class DriverEngine(Engine):
 
     def skipped(self) -> bool:
         return self.handover.skipped(self._reader, self.accelerator)
+
+    def reduces_gradients(self) -> bool:
+        return self._reader.reduces_gradients()
 
     def tensors_by_role(self) -> dict[str, Iterable[Tensor]]:
         return self._reader.tensors_by_role()

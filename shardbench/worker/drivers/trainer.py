@@ -94,9 +94,11 @@ def _arguments(job: Job, handover: Handover) -> TrainingArguments:
         bf16=common.mixed_precision(job) == "bf16",
         fp16=common.mixed_precision(job) == "fp16",
         deepspeed=config,
-        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": handover.syncs_each_batch()}},
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": job.accumulation == "reduce"}},
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=handover.ddp_options().get("broadcast_buffers"),
+        # The filter reads every micro-batch's loss, which makes the host wait for the device.
+        logging_nan_inf_filter=job.tuning == "library",
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
@@ -114,5 +116,6 @@ def setup(job: Job, world: World, workload: Workload) -> TrainerEngine:
     trainer.engine = engine
     engine.trainer = trainer
     engine.accelerator = trainer.accelerator
+    engine.handover.adjust_plugins(trainer.accelerator)
     trainer.add_callback(engine)
     return engine

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from shardbench.backends.limits import why_no_sync
 from shardbench.schema.job import Job
 from shardbench.schema.record import Effective
 from shardbench.worker.engines import checkpoint
@@ -44,8 +45,6 @@ def device_mesh(job: Job, world: World) -> DeviceMesh:
 class Engine:
     # This is set by backends that have no mixed precision of their own.
     needs_autocast = False
-    # This is set by backends whose accumulation is wrong unless only the last micro-batch is reduced.
-    defers_reduction = False
 
     def __init__(self, job: Job, world: World, workload: Workload, model: nn.Module, optimizer: Any) -> None:
         self.job = job
@@ -88,9 +87,12 @@ class Engine:
         return contextlib.nullcontext()
 
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        if self.defers_reduction and not is_last:
-            return self.model.no_sync()
+        if self.job.accumulation == "no_sync" and not is_last:
+            return self.no_sync()
         return contextlib.nullcontext()
+
+    def no_sync(self) -> contextlib.AbstractContextManager[Any]:
+        return self.model.no_sync()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         scale = self.scaler.scale if self.scaler else 1
@@ -121,6 +123,10 @@ class Engine:
 
     # The probe calls the following methods outside the timed interval.
 
+    def reduces_gradients(self) -> bool:
+        """Whether the backward pass that is about to run will reduce its gradients. This reads DDP's flag."""
+        return getattr(self.model, "require_backward_grad_sync", True)
+
     def norm_before_clipping(self) -> float | None:
         return None if self._norm is None else local(self._norm).item()
 
@@ -138,14 +144,16 @@ class Engine:
         for weight, shard in self.own_weights():
             kind = "trainable" if weight.requires_grad else "frozen"
             weight_bytes[f"{kind} {dtype_name(shard.dtype)}"] += shard.nbytes
-        return {
+        settings: Effective = {
             **self.workload.describe(),
             "weight_bytes": dict(weight_bytes),
             "engine": type(self.model).__name__,
-            "no_sync": self.defers_reduction and self.job.grad_accum > 1,
             "autocast": self.uses_autocast,
             **self.describe_sharding(),
         }
+        if self.job.accumulation == "no_sync":
+            settings["why_no_sync"] = why_no_sync(self.job)
+        return settings
 
     def describe_sharding(self) -> Effective:
         """Read at least `stage` and `offload` from the wrapper, and `describe_units` if parameters are sharded."""

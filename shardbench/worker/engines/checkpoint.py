@@ -1,5 +1,7 @@
 """Checkpoints of torch's own wrappers, and the check that any checkpoint brings the weights back."""
 
+import contextlib
+import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,6 +38,18 @@ def save(model: nn.Module, optimizer: Any, kind: str, folder: Path) -> None:
     )
     if dist.get_rank() == 0:
         torch.save(whole, folder / GATHERED_FILE)
+
+
+def flush(folder: Path) -> None:
+    """Wait until the files are on disk. Only torch's sharded checkpoints do so by themselves, and would seem slow."""
+    for path in folder.rglob("*"):
+        # Another rank may be renaming a temporary file.
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def read_gathered(folder: Path) -> dict[str, Tensor]:

@@ -70,8 +70,14 @@ class DdpHandover(Handover):
     def ddp_options(self) -> dict[str, bool]:
         return _options(self.job)
 
+    def is_wrapped_as_asked(self, model: nn.Module) -> bool:
+        return self.world.size == 1 or super().is_wrapped_as_asked(model)
+
     def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
-        _set_reduction(model, self.job, self.workload)
+        if isinstance(model, DistributedDataParallel):
+            _set_reduction(model, self.job, self.workload)
+        else:
+            self.notes.append("On one rank, accelerate trains the plain model, without DDP.")
         return super().take_back(model, enter)
 
 

@@ -1,48 +1,29 @@
 """DeepSpeed ZeRO."""
 
 import contextlib
-import copy
-import importlib
-import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import deepspeed
-from deepspeed.accelerator import get_accelerator
-from deepspeed.ops.op_builder import AsyncIOBuilder
-from deepspeed.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs
-from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs
+from deepspeed.utils import get_z3_leaf_modules
 from torch import Tensor, nn
 
-from shardbench.errors import Unsupported
+from shardbench.backends.ds import raw_optimizer
+from shardbench.documents import flatten
 from shardbench.interop.deepspeed_export import to_config
 from shardbench.schema.job import Job
 from shardbench.schema.record import Effective
-from shardbench.worker.engines import checkpoint
+from shardbench.worker.engines import checkpoint, ds_build
 from shardbench.worker.engines.base import Engine, describe_units
+from shardbench.worker.engines.ds_ops import why_adam_cannot_compile as why_adam_cannot_compile
 from shardbench.worker.engines.handover import Handover
 from shardbench.worker.patches.patch import patch
 from shardbench.worker.probe.readback import dtype_name
 from shardbench.worker.probe.tracker import tensors_in
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
-
-
-def _estimate(job: Job) -> Effective:
-    """DeepSpeed's own formula, which covers model state only, and counts every parameter as trained."""
-    facts = job.facts
-    offloads = job.offload != "none"
-    if job.stage == 3:
-        sizes = estimate_zero3_model_states_mem_needs(
-            facts.parameters, facts.largest_layer_parameters, job.ranks, 1, offloads, job.offloads_parameters
-        )
-    elif job.stage == 2:
-        sizes = estimate_zero2_model_states_mem_needs(facts.parameters, job.ranks, 1, offloads)
-    else:
-        return {}
-    return {"deepspeed_estimate_bytes": sizes[1]}
 
 
 def _offload(zero_optimizer: Any) -> str:
@@ -52,9 +33,34 @@ def _offload(zero_optimizer: Any) -> str:
 
     if has("swap_optimizer", "params_in_nvme_and_cpu"):
         return "nvme"
-    if has("offload_param"):
-        return "all"
-    return "optimizer" if has("offload_optimizer", "cpu_offload") else "none"
+    if has("offload_optimizer", "cpu_offload"):
+        return "all" if has("offload_param") else "optimizer"
+    return "parameters" if has("offload_param") else "none"
+
+
+def _unit_sizes(model: nn.Module) -> list[int]:
+    """ZeRO-3 gathers a leaf module's parameters together, and every other parameter by itself."""
+    sizes: Counter[object] = Counter()
+    for weight in model.parameters():
+        sizes[getattr(weight, "ds_z3_leaf_module", weight)] += weight.ds_numel
+    return list(sizes.values())
+
+
+def _notes(job: Job, model: nn.Module) -> list[str]:
+    notes = []
+    if job.offloads_optimizer and job.optimizer == "adamw" and job.optimizer_kernel != "deepspeed":
+        notes.append(
+            "The offloaded optimizer is torch's, as in the other backends. DeepSpeed advises its own CPU Adam, which "
+            "must be compiled: --set optimizer_kernel=deepspeed."
+        )
+    if job.tuning == "matched" and job.stage == 0 and job.grad_accum > 1 and job.compute_dtype != job.master_dtype:
+        notes.append("At stage 0, DeepSpeed can accumulate gradients only in 16 bits.")
+    if raw_optimizer(job) == "muon" and not ds_build.compiles_muon(job):
+        notes.append("Muon's update ran without torch.compile, which may need less temporary memory on a GPU.")
+    names_leaves = any(key.startswith("zero_optimization.leaf_module") for key in flatten(job.deepspeed))
+    if names_leaves and job.stage == 3 and not get_z3_leaf_modules(model):
+        notes.append("leaf_module names no module of this model, so it has no effect.")
+    return notes
 
 
 class DeepSpeedEngine(Engine):
@@ -63,9 +69,17 @@ class DeepSpeedEngine(Engine):
     def __init__(self, job: Job, world: World, workload: Workload, model: Any, build_settings: Effective) -> None:
         super().__init__(job, world, workload, model, model.optimizer)
         self._build_settings = build_settings
+        self.notes += _notes(job, model.module)
         if model.zero_optimization_stage() == 0:
             # In 16 bits it has stepped once on zero gradients, which would shrink Adam's later updates.
             model.basic_optimizer.state.clear()
+
+    def no_sync(self) -> contextlib.AbstractContextManager[Any]:
+        # Its stage decides when it reduces. Its own no_sync() would forbid the step() that counts micro-batches.
+        return contextlib.nullcontext()
+
+    def reduces_gradients(self) -> bool:
+        return self.model.zero_optimization_partition_gradients()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.model.backward(loss)
@@ -105,6 +119,7 @@ class DeepSpeedEngine(Engine):
         # Each stage keeps its gradients under another name, and stage 0 has no such buffers.
         names = ("grad_partitions_flat_buffers", "averaged_gradients")
         gradients = [list(getattr(self.optimizer, name, {}).values()) for name in names]
+        gradients.append(getattr(self.optimizer, "fp32_groups_gradients_flat", []))
         buckets = [bucket.buffer for bucket in getattr(self.optimizer, "ipg_buckets", {}).values()]
         return super().tensors_by_role() | {"gradients": tensors_in(gradients), "communication": tensors_in(buckets)}
 
@@ -123,61 +138,14 @@ class DeepSpeedEngine(Engine):
         if stage == 3:
             sharding["max_reuse_distance"] = int(engine.zero_max_reuse_distance())
             sharding["max_live_parameters"] = int(engine.zero_max_live_parameters())
-            sharding |= describe_units([weight.ds_numel for weight in engine.module.parameters()])
+            sharding["sub_group_size"] = int(engine.zero_sub_group_size())
+            sharding["leaf_modules"] = len(get_z3_leaf_modules(engine.module))
+            sharding |= describe_units(_unit_sizes(engine.module))
         return sharding
 
 
-def _skip_loading_the_compiler() -> None:
-    """Every engine imports Muon, whose torch.compile decorators would spend a second loading a compiler."""
-    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), contextlib.suppress(ImportError):
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-
-
-def _why_no_zero_init(job: Job) -> str | None:
-    if job.stage < 3:
-        return f"stage {job.stage} does not shard parameters"
-    if job.quantize != "none":
-        return "transformers skips it for a quantized model, so each rank loads all of the 4-bit weights"
-    if job.init == "eager":
-        return "init is eager"
-    return None
-
-
-def _fill_under_zero_init(workload: Workload, config: dict[str, Any]) -> None:
-    """Make and shard one block at a time, so that no rank ever holds the whole model."""
-    swapper = None
-    for module in [*workload.blocks, workload.model]:
-        workload.fill(module, workload.compute_dtype)
-        init = deepspeed.zero.Init(module=module, config_dict_or_path=copy.deepcopy(config), param_swapper=swapper)
-        # With NVMe offload, all parameters must share one swapper.
-        swapper = init.param_swapper
-
-
-def _build(job: Job, workload: Workload) -> Effective:
-    """Give the model its weights, and return how that was done."""
-    config = to_config(job)
-    if job.precision == "fp16" and not get_accelerator().is_fp16_supported():
-        raise Unsupported("DeepSpeed refuses fp16 on this device; try precision=bf16, or --mode predicted.")
-    if job.offload == "nvme" and not AsyncIOBuilder().is_compatible():
-        raise Unsupported("NVMe offload needs a C++ compiler and libaio's headers; on Debian, install libaio-dev.")
-    if "muon" not in str(config.get("optimizer")).lower():
-        _skip_loading_the_compiler()
-    deepspeed.init_distributed(auto_mpi_discovery=False)
-    why_no_zero_init = _why_no_zero_init(job)
-    if why_no_zero_init:
-        workload.fill(workload.model, workload.compute_dtype)
-    else:
-        _fill_under_zero_init(workload, config)
-    return {
-        "zero_init": all(hasattr(weight, "ds_id") for weight in workload.model.parameters()),
-        "why_no_zero_init": why_no_zero_init,
-        "deepspeed_config": config,
-        **_estimate(job),
-    }
-
-
 def setup(job: Job, world: World, workload: Workload) -> Engine:
-    build_settings = _build(job, workload)
+    build_settings = ds_build.build_model(job, workload)
     config = to_config(job)
     weights = [weight for weight in workload.model.parameters() if weight.requires_grad]
     # An optimizer that is passed in would override the one in the config.
@@ -193,7 +161,7 @@ class DeepSpeedHandover(Handover):
         return to_config(self.job)
 
     def build_model(self) -> None:
-        self._build_settings = _build(self.job, self.workload)
+        self._build_settings = ds_build.build_model(self.job, self.workload)
 
     def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
         step = model.step

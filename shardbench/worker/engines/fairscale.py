@@ -67,6 +67,9 @@ class FullyShardedEngine(FairscaleEngine):
                 ) from error
             raise
 
+    def reduces_gradients(self) -> bool:
+        return self.model._require_backward_grad_sync
+
     def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
         return [(weight, getattr(weight, "_fp32_shard", weight)) for weight in self.model.parameters()]
 
@@ -114,6 +117,11 @@ class OSSEngine(FairscaleEngine):
     def clip(self, limit: float) -> Tensor:
         return self.optimizer.clip_grad_norm(limit)
 
+    def reduces_gradients(self) -> bool:
+        if isinstance(self.model, ShardedDataParallel):
+            return not self.model._should_accumulate_grads
+        return super().reduces_gradients()
+
     def describe_sharding(self) -> Effective:
         if not isinstance(self.optimizer, OSS):
             stage = 0
@@ -145,10 +153,19 @@ def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
     # It refuses bf16 shards, even of frozen weights.
     workload.frozen_dtype = torch.float32
     model = workload.wrap_units(wrapper, flat=True, device=HOST if offload else None)
-    engine = FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
-    # With offload, each reduction overwrites the gradient on the host instead of adding to it.
-    engine.defers_reduction = offload
-    return engine
+    return FullyShardedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))
+
+
+def _sharded_ddp_options(job: Job) -> dict[str, Any]:
+    if job.tuning == "library":
+        return {}
+    return {
+        # No other backend broadcasts buffers, or looks for newly frozen weights, before every forward.
+        "broadcast_buffers": False,
+        "auto_refresh_trainable": False,
+        # Every rank keeps one bucket for each rank, of 2^23 elements by default however small the model is.
+        "reduce_buffer_size": min(2**23, job.facts.hidden_size**2 // job.ranks),
+    }
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
@@ -159,8 +176,5 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
     optimizer = OSS([weight for weight in weights if weight.requires_grad], kind, **options)
     if job.stage == 1:
         return OSSEngine(job, world, workload, replicate(job, world, workload), optimizer)
-    model = ShardedDataParallel(workload.model, optimizer, broadcast_buffers=job.tuning == "library")
-    engine = OSSEngine(job, world, workload, model, optimizer)
-    # It frees the gradients of other ranks' shards after each reduction, and would scale its own again.
-    engine.defers_reduction = True
-    return engine
+    model = ShardedDataParallel(workload.model, optimizer, **_sharded_ddp_options(job))
+    return OSSEngine(job, world, workload, model, optimizer)

@@ -1,6 +1,8 @@
 """torch FullyShardedDataParallel (FSDP1)."""
 
+import os
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,11 +14,12 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
-from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
 from shardbench.schema.record import Effective
 from shardbench.worker.engines.base import Engine, describe_units, device_mesh
 from shardbench.worker.engines.handover import FsdpHandover
+from shardbench.worker.patches import cpu
+from shardbench.worker.workload.blueprint import load_adapters
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
@@ -38,6 +41,9 @@ class Fsdp1Engine(Engine):
     def clip(self, limit: float) -> Tensor:
         return self.model.clip_grad_norm_(limit)
 
+    def reduces_gradients(self) -> bool:
+        return self.model._sync_gradients
+
     def own_weights(self) -> list[tuple[nn.Parameter, Tensor]]:
         return [(weight, weight._local_shard) for weight in self._flat_parameters()]
 
@@ -52,8 +58,16 @@ class Fsdp1Engine(Engine):
         }
 
 
+def _mixed_precision(job: Job, workload: Workload) -> MixedPrecision | None:
+    if job.compute_dtype == job.master_dtype:
+        return None
+    if job.tuning == "library":
+        return MixedPrecision(param_dtype=workload.compute_dtype)
+    # With no buffer_dtype, buffers stay as the model made them.
+    return MixedPrecision(param_dtype=workload.compute_dtype, reduce_dtype=workload.compute_dtype, buffer_dtype=None)
+
+
 def setup(job: Job, world: World, workload: Workload) -> Engine:
-    is_mixed = job.compute_dtype != job.master_dtype
     is_hybrid = job.replicas > 1 and job.stage > 0
     wrapper = partial(
         FullyShardedDataParallel,
@@ -62,15 +76,12 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
         backward_prefetch=getattr(BackwardPrefetch, job.fsdp.backward_prefetch, None),
         forward_prefetch=job.fsdp.forward_prefetch,
         use_orig_params=job.fsdp.use_orig_params,
-        mixed_precision=MixedPrecision(param_dtype=workload.compute_dtype) if is_mixed else None,
+        mixed_precision=_mixed_precision(job, workload),
         cpu_offload=CPUOffload(offload_params=job.offload == "all"),
         device_id=world.device,
     )
     model = workload.wrap_units(wrapper, flat=True)
-    engine = Fsdp1Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
-    # With offload, each reduction overwrites the gradient on the host instead of adding to it.
-    engine.defers_reduction = job.offload == "all"
-    return engine
+    return Fsdp1Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
 
 
 class Fsdp1Handover(FsdpHandover):
@@ -81,11 +92,23 @@ class Fsdp1Handover(FsdpHandover):
 
     def __init__(self, job: Job, world: World, workload: Workload) -> None:
         super().__init__(job, world, workload)
-        if world.device.type == "cpu" and job.init == "rank0":
-            raise Unsupported("accelerate loads FSDP1 from rank 0 only on GPUs; try init=deferred.")
+        self._syncs_on_cpu = world.device.type == "cpu" and job.init == "rank0"
+        if self._syncs_on_cpu:
+            # accelerate refuses these two on a CPU as it reads them, so adjust_plugins sets them afterwards.
+            os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_CPU_RAM_EFFICIENT_LOADING="false")
+            cpu.install_for_syncing_module_states()
 
-    def syncs_each_batch(self) -> bool:
-        return super().syncs_each_batch() and self.job.offload == "none"
+    def adjust_plugins(self, accelerator: Any) -> None:
+        plugin = accelerator.state.fsdp_plugin
+        if self._syncs_on_cpu:
+            plugin.sync_module_states = True
+            plugin.param_init_fn = lambda module: module.to_empty(device=self.world.device, recurse=False)
+        if self.job.lora:
+            # A flat parameter cannot hold both frozen and trainable weights. Trainer does this for any PeftModel.
+            self.name_block_classes()
+            plugin.auto_wrap_policy = load_adapters().fsdp_wrap_policy(self.workload.model)
+            if self.job.wrap != "block":
+                self.notes.append("As in Trainer, peft's wrap policy replaced wrap: it wraps each block and adapter.")
 
 
 HANDOVER = Fsdp1Handover

@@ -1,5 +1,7 @@
 """torch fully_shard (FSDP2)."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -20,6 +22,15 @@ class Fsdp2Engine(Engine):
         states = [module._get_fsdp_state() for module in self.model.modules() if isinstance(module, FSDPModule)]
         return list(dict.fromkeys(state._fsdp_param_group for state in states if state._fsdp_param_group))
 
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.model.set_requires_gradient_sync(False)
+        yield
+        self.model.set_requires_gradient_sync(True)
+
+    def reduces_gradients(self) -> bool:
+        return all(group.reduce_grads for group in self._parameter_groups())
+
     def describe_sharding(self) -> Effective:
         groups = self._parameter_groups()
         sharding: Effective = {
@@ -31,14 +42,27 @@ class Fsdp2Engine(Engine):
         root = self.model._get_fsdp_state()._fsdp_param_group
         if inner := [group for group in groups if group is not root]:
             sharding["stage"] = 3 if any(group._reshard_after_forward for group in inner) else 2
+        else:
+            sharding["stage_has_no_effect"] = True
         return sharding
+
+
+def _mixed_precision(job: Job, workload: Workload) -> MixedPrecisionPolicy:
+    if job.tuning == "library":
+        return MixedPrecisionPolicy(param_dtype=workload.compute_dtype)
+    return MixedPrecisionPolicy(
+        param_dtype=workload.compute_dtype,
+        # Left out, this means param_dtype in some torch releases and the master weights' dtype in others.
+        reduce_dtype=workload.compute_dtype,
+        # By default it casts every unit's inputs, and so rounds fp32 rotary tables that the others keep.
+        cast_forward_inputs=False,
+    )
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
     options = {
         "mesh": device_mesh(job, world),
-        # By default it casts every unit's inputs, and so rounds fp32 rotary tables that the others keep.
-        "mp_policy": MixedPrecisionPolicy(workload.compute_dtype, cast_forward_inputs=job.tuning == "library"),
+        "mp_policy": _mixed_precision(job, workload),
         "offload_policy": CPUOffloadPolicy() if job.offload == "all" else OffloadPolicy(),
         "reshard_after_forward": None if job.stage == 3 else False,
     }
@@ -62,6 +86,7 @@ class Fsdp2Handover(FsdpHandover):
         if self.job.wrap == "root" and sharding["units"] <= 2:
             # The only units are the root and the one that accelerate makes of the head, and neither ever reshards.
             sharding.pop("stage", None)
+            sharding["stage_has_no_effect"] = True
         return sharding
 
 

@@ -37,8 +37,8 @@ class Handover:
     def ddp_options(self) -> dict[str, bool]:
         return {}
 
-    def syncs_each_batch(self) -> bool:
-        return self.job.tuning == "matched"
+    def adjust_plugins(self, accelerator: Any) -> None:
+        """Change what accelerate has no config key for, before it wraps the model."""
 
     def build_model(self) -> None:
         """Give the model its weights, as far as accelerate needs them."""
@@ -70,6 +70,11 @@ class FsdpHandover(Handover):
             self.name_block_classes()
         if self.job.init == "eager":
             self.workload.fill(self.workload.model)
+        elif self.job.quantize != "none":
+            self.workload.fill(self.workload.model, device=HOST)
+            self.notes.append(
+                "Under accelerate, each rank quantizes the whole model and keeps it on its host at first."
+            )
         elif self.job.init == "rank0":
             self.workload.fill_on_first_rank()
         else:

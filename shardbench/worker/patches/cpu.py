@@ -72,3 +72,10 @@ def install_for_accelerate() -> None:
     patch(PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_GPU), why)
     patch(torch.cuda, "set_device", _do_nothing, why)
     patch(training_args, "is_torch_bf16_gpu_available", lambda: True, "without a GPU, Trainer refuses bf16")
+
+
+def install_for_syncing_module_states() -> None:
+    from torch.distributed.fsdp import _init_utils
+
+    why = "FSDP1 refuses to broadcast CPU tensors, although gloo can"
+    patch(_init_utils, "_check_module_states_for_sync_module_states", _do_nothing, why)

@@ -16,7 +16,7 @@ from shardbench.worker.prediction.device import DeviceLedger
 
 _TOTAL_BYTES = 80 * GIB
 _WHY = "a prediction has no GPU for it to use"
-_DEEPSPEED_OPTIMIZERS = ("FusedAdam", "CPUAdam", "FusedLamb", "FusedLion", "CPULion")
+_DEEPSPEED_OPTIMIZERS = ("FusedAdam", "CPUAdam", "FusedLamb", "FusedLion", "CPULion", "CPUAdagrad")
 
 
 def _always(value: Any) -> Callable[..., Any]:

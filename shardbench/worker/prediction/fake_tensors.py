@@ -245,6 +245,9 @@ class FakeTensorTracker(Tracker):
             self.ledger.resize(flat, 0)
         if not _any_is_fake(allocations):
             return op(*args, **kwargs)
+        if op._schema.name == "c10d::alltoall_base_":
+            # Its split sizes must add up to the lengths of the empty tensors below.
+            args = (*args[:3], [], [], *args[5:])
         # The op is run on empty tensors, only to get the Work object that the caller waits on.
         result = op(*map_tensors(lambda tensor: empty_tensor(tensor.dtype), args), **kwargs)
         return (args[0], result[-1]) if isinstance(result, tuple) else result

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardbench.schema.events import DoneEvent, Reporter, StepEvent
 from shardbench.schema.job import Job
 from shardbench.schema.record import Collective, Effective, MemoryBreakdown, Reading, Step, Update, combine_readings
-from shardbench.worker.probe.readback import Readback
+from shardbench.worker.probe.readback import Readback, describe_traced_step, uses_tf32
 from shardbench.worker.probe.tracker import untracked
 from shardbench.worker.world import World
 
@@ -26,6 +26,7 @@ class Training(Protocol):
     def describe(self) -> Effective: ...
     def tensors_by_role(self) -> dict[str, Iterable[Tensor]]: ...
     def norm_before_clipping(self) -> float | None: ...
+    def reduces_gradients(self) -> bool: ...
 
 
 def _finite(value: float | None) -> float | None:
@@ -42,6 +43,8 @@ class Probe:
         self._readback = Readback(self._ledger, world.has_values)
         self._training: Training | None = None
         self._first_update = Update(elements=0)
+        self._settings: Effective = {}
+        self._no_sync = False
         self._steps_begun = 0
         self._timed = False
         self._phase: str | None = None
@@ -78,6 +81,8 @@ class Probe:
             self._phase = phase
             self._phase_started = time.perf_counter()
             self._readback.phase = phase
+            if phase == "backward" and self._readback.micro_batches == 1 and self._training:
+                self._no_sync = self._job.grad_accum > 1 and not self._training.reduces_gradients()
             if self._ledger.is_open:
                 self._ledger.enter(phase)
                 if phase == "optimizer":
@@ -151,9 +156,10 @@ class Probe:
         """Report what is in force, and remove the hooks that found it out, so that they cannot slow a timed step."""
         assert self._training
         self._first_update.weights_changed = self._readback.weights_changed
-        self._reporter.report(
-            effective=self._readback.describe() | self._training.describe(), update=self._first_update
-        )
+        self._settings = {**self._readback.describe(), **self._training.describe(), "no_sync": self._no_sync}
+        if self._job.mode_info.uses_gpu:
+            self._settings["tf32"] = uses_tf32()
+        self._reporter.report(effective=self._settings, update=self._first_update)
         self._readback.remove_hooks()
 
     # Tracing, which follows every tensor op to find what the memory is used for.
@@ -189,7 +195,7 @@ class Probe:
             collectives={name: Collective(**totals) for name, totals in self._tracker.collectives.items()},
             attention_kernels=sorted(self._tracker.attention_kernels),
         )
-        self._reporter.report(anatomy=breakdown)
+        self._reporter.report(anatomy=breakdown, effective=self._settings | describe_traced_step(breakdown))
 
     def report_done(self, notes: Sequence[str]) -> None:
         self._reporter.report(**self._world.meter.facts())

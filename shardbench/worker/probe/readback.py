@@ -9,13 +9,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from shardbench.schema.record import Effective
+from shardbench.schema.record import Effective, MemoryBreakdown
 from shardbench.worker.probe.ledger import Ledger, local
 from shardbench.worker.probe.tracker import tensors_in, untracked
 
 _SAMPLE_SIZE = 256
 # An fp32 sum over more elements than this loses digits on CPU.
 _NORM_CHUNK = 1 << 20
+# Norms, flags and counters travel in dtypes of their own, and are far smaller than gradients or weights.
+_SMALLEST_SHARE = 0.05
+_SMALLEST_BYTES = 1024
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -51,6 +54,28 @@ def _square_sum(gradient: Tensor) -> float:
     return sum(torch.linalg.vector_norm(chunk, dtype=torch.float32).item() ** 2 for chunk in chunks)
 
 
+def uses_tf32() -> bool:
+    """Code can turn TF32 on through either of torch's APIs, and NGC images do so through the environment."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _collective_dtype(breakdown: MemoryBreakdown, *names: str) -> str | None:
+    sizes: Counter[str] = Counter()
+    for name in names:
+        if name in breakdown.collectives:
+            sizes.update(breakdown.collectives[name].bytes_by_dtype)
+    least = max(_SMALLEST_BYTES, _SMALLEST_SHARE * sizes.total())
+    return "+".join(sorted(dtype for dtype, size in sizes.items() if size >= least)) or None
+
+
+def describe_traced_step(breakdown: MemoryBreakdown) -> Effective:
+    return {
+        "attention_kernel": "+".join(breakdown.attention_kernels) or None,
+        "reduce_dtype": _collective_dtype(breakdown, "reduce_scatter", "all_reduce", "reduce"),
+        "gather_dtype": _collective_dtype(breakdown, "all_gather"),
+    }
+
+
 class Readback:
     """Hooks on what every backend passes through: the model's modules, and the torch optimizer that it steps."""
 
@@ -64,9 +89,10 @@ class Readback:
         self._has_values = has_values
         self._dtypes: defaultdict[str, set[torch.dtype]] = defaultdict(set)
         self._optimizer_settings: Effective = {}
-        self._micro_batches = 0
+        self.micro_batches = 0
         self._layer_calls_by_phase: Counter[str] = Counter()
         self._samples: list[Tensor] = []
+        self._stepping: Optimizer | None = None
         self._hooks: list[RemovableHandle] = []
 
     def watch_model(self, model: nn.Module, matmul_layer: nn.Module | None) -> None:
@@ -83,13 +109,13 @@ class Readback:
             self._hooks.pop().remove()
 
     def begin_step(self) -> None:
-        self._micro_batches = 0
+        self.micro_batches = 0
         self._layer_calls_by_phase.clear()
         self.updated_elements = 0
         self.gradient_square_sum = 0.0
 
     def _on_model(self, *_: Any) -> None:
-        self._micro_batches += 1
+        self.micro_batches += 1
 
     def _on_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         self._layer_calls_by_phase[self.phase] += 1
@@ -100,11 +126,15 @@ class Readback:
         # DeepSpeed takes a step on zeros during set-up. fairscale's OSS steps an inner optimizer, which is hooked too.
         if self.phase == "shard" or hasattr(optimizer, "optim"):
             return []
+        # DeepSpeed's Muon steps an Adam for some of its weights, which would otherwise be counted twice.
+        if self._stepping not in (None, optimizer):
+            return []
         return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
     def _before_update(self, optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
         if not (weights := self._updated_weights(optimizer)):
             return
+        self._stepping = optimizer
         group = optimizer.param_groups[0]
         are_flat = all(weight.dim() < 2 for weight in weights)
         self._optimizer_settings = {
@@ -135,6 +165,7 @@ class Readback:
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if not (weights := self._updated_weights(optimizer)):
             return
+        self._stepping = None
         state = _state(optimizer, weights)
         self._ledger.label("optimizer", state)
         # The step counter is a scalar tensor, and says nothing about the moments' dtype.
@@ -152,6 +183,6 @@ class Readback:
             "master_dtype": _joined_names(self._dtypes["master"]),
             "gradient_dtype": _joined_names(self._dtypes["gradient"]),
             "optimizer_state_dtype": _joined_names(self._dtypes["optimizer_state"]),
-            "micro_batches": self._micro_batches,
+            "micro_batches": self.micro_batches,
             "recomputation": calls["backward"] > 0 if calls["forward"] else None,
         }

@@ -116,6 +116,7 @@ class Schedule:
 
         self._begin_checkpoint_phase("save")
         self._engine.save(self._job.checkpoint, folder)
+        checkpoint.flush(folder)
         self._probe.close_phase()
         checkpoint.erase(self._own_weights())
 

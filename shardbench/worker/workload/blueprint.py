@@ -167,7 +167,9 @@ class Blueprint:
         """A layer whose output shows the compute dtype, and whose calls show recomputation."""
         for module in (self.blocks[0] if self.blocks else self.model).modules():
             weight = getattr(module, "weight", None)
-            if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(module, nn.Embedding):
+            # MultiheadAttention uses the weight of its output layer without ever calling that layer.
+            is_skipped = isinstance(module, nn.Embedding | nn.modules.linear.NonDynamicallyQuantizableLinear)
+            if isinstance(weight, Tensor) and weight.dim() > 1 and not is_skipped:
                 return module
         return None
 

@@ -52,6 +52,11 @@ def add_lora(model: nn.Module, lora: Lora) -> None:
             patch(module, "cast_input_dtype_enabled", False, why)
 
 
+def fsdp_wrap_policy(model: nn.Module) -> Any:
+    """peft's policy for FSDP1. It wraps each trainable layer, and the classes in FSDP_TRANSFORMER_CLS_TO_WRAP."""
+    return peft.utils.other.fsdp_auto_wrap_policy(model)
+
+
 def _linear_names(model: nn.Module) -> list[str]:
     """Name the linear layers, other than the output head, which is often tied to the embedding."""
     head = getattr(model, "get_output_embeddings", lambda: None)()

@@ -1,0 +1,1 @@
+"""A whole new backend: a description and an engine, and nothing else."""
