@@ -29,7 +29,11 @@ LOOSE_PREFETCH = {"zero_optimization": {"stage3_max_reuse_distance": 10**9, "sta
         ("activations", {"seq_len": 4096}, "peak_allocated_bytes"),
         ("activations", {"seq_len": 4096, "activation_checkpointing": True}, "peak_allocated_bytes"),
         ("optimizer temporaries", {"optimizer_kernel": "foreach", "ranks": 2}, "peak_allocated_bytes"),
-        ("optimizer temporaries", {"backends": "ds", "ranks": 2}, "peak_allocated_bytes"),
+        (
+            "optimizer temporaries",
+            {"backends": "ds", "ranks": 2, "deepspeed": {"zero_optimization": {"sub_group_size": 10**9}}},
+            "peak_allocated_bytes",
+        ),
     ],
 )
 def test_following_advice_helps(predict, topic, options, figure):

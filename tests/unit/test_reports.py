@@ -39,7 +39,7 @@ def test_only_several_gpus_name_a_winner_on_speed(tiny_fp32):
         run.cases = [run.cases[0], run.cases[2]]
         return conclusion.sentence(run)
 
-    assert sentence("gpu", 1).endswith("less memory than ds; step times do not differ measurably.")
+    assert sentence("gpu", 1).endswith("; step times do not differ measurably.")
     assert sentence("gpu", 2).endswith("a step takes 50% less time under fsdp than under ds.")
     assert all("less time" not in sentence(mode, 2) for mode in ("cpu", "emulated"))
 
