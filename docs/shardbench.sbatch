@@ -6,6 +6,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --time=01:00:00
+#SBATCH --no-kill
 
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 # One task a rank. If a node is lost, the others must stay to record that.

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 from shardbench.errors import UserError
 
 if TYPE_CHECKING:
-    from shardbench.commands.api import resume, run
     from shardbench.commands.fit.command import fit
+    from shardbench.commands.resume import resume
+    from shardbench.commands.run import predict, run
     from shardbench.launcher.fork_server import ForkServer
     from shardbench.result import Result, compare, load
 
-__version__ = "0.1.0"
-__all__ = ["ForkServer", "Result", "UserError", "compare", "fit", "load", "resume", "run"]
+__version__ = "0.2.0"
+__all__ = ["ForkServer", "Result", "UserError", "compare", "fit", "load", "predict", "resume", "run"]
 _MODULES = {
-    "run": "commands.api",
-    "resume": "commands.api",
+    "run": "commands.run",
+    "predict": "commands.run",
+    "resume": "commands.resume",
     "fit": "commands.fit.command",
     "ForkServer": "launcher.fork_server",
     "Result": "result",
@@ -25,7 +27,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, because `--help`, every rank and every pytest run in the environment import this package.
+    # The names are loaded on first use, because `--help`, every rank and every pytest run import this package.
     if name not in _MODULES:
         raise AttributeError(f"module 'shardbench' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardbench.{_MODULES[name]}"), name)

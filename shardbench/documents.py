@@ -119,7 +119,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
-    """`update` over `base`, through nested mappings. Neither is changed."""
+    """Lay `update` over `base`, merging nested mappings too. Neither argument is changed."""
     merged = dict(base)
     for key, value in update.items():
         if isinstance(value, Mapping):
@@ -129,6 +129,8 @@ def merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def nest(dotted: str, value: Any) -> dict[str, Any]:
+    if dotted.count(".") >= MAX_DEPTH:
+        raise UserError(f"Cannot use the key '{dotted[:40]}...': {_TOO_DEEP}. Correct it and try again.")
     for key in reversed(dotted.split(".")):
         value = {key: value}
     return value
@@ -138,8 +140,29 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The leaves of a mapping under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        nested = merge(nested, nest(key, value))
+    return nested
+
+
+def without(mapping: Mapping[str, Any], dotted: str) -> dict[str, Any]:
+    """A copy that lacks one leaf, which is named as `flatten` names it."""
+    kept = {}
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and dotted.startswith(f"{key}."):
+            kept[key] = without(value, dotted.removeprefix(f"{key}."))
+        elif key != dotted:
+            kept[key] = value
+    return kept
 
 
 def show(value: Any) -> str:

@@ -26,7 +26,7 @@ def _shardbench_server() -> Iterator[Any]:
 
 
 def _hand_over(benchmark: Any, times: list[float], row: dict[str, Any]) -> None:
-    """pytest-benchmark can only time a call, which here would be the whole launch; so fill in its record instead."""
+    """pytest-benchmark can only time a call, which here would be the whole launch; so we fill in its record."""
     if benchmark._mode:
         pytest.fail(
             "pytest-benchmark keeps one record per test. Parametrize the test to run several cases.", pytrace=False
@@ -46,7 +46,7 @@ def shardbench_case(
 ) -> Callable[..., dict[str, Any]]:
     """Run one case, fail unless it ends ok within its budgets, and return its summary row."""
     from shardbench.analysis import metrics
-    from shardbench.commands import api
+    from shardbench.commands.run import run
     from shardbench.units import format_bytes, parse_bytes
 
     def run_case(
@@ -59,11 +59,14 @@ def shardbench_case(
     ) -> dict[str, Any]:
         __tracebackhide__ = True
         budget = None if max_peak_memory is None else parse_bytes(max_peak_memory)
-        defaults: dict[str, Any] = {"out": tmp_path, "quiet": True} | ({"backends": [backend]} if backend else {})
-        result = api.run(scenario, server=_shardbench_server, **defaults | options)
+        defaults: dict[str, Any] = {"out": tmp_path, "quiet": True}
+        if backend:
+            defaults["backends"] = [backend]
+        result = run(scenario, server=_shardbench_server, **defaults | options)
         if len(result.record.cases) != 1:
             pytest.fail("shardbench_case runs one case. Name a backend, and parametrize the test for more.")
-        [row], [case] = result.rows(), result.record.cases
+        [row] = result.rows()
+        [case] = result.record.cases
         if "benchmark" in request.fixturenames:
             _hand_over(request.getfixturevalue("benchmark"), metrics.launch_times(case), row)
         label = f"{row['case']} (mode {row['mode']}, saved in {result.path})"

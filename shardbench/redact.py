@@ -1,25 +1,73 @@
-"""Keep secrets out of results and logs."""
+"""Keep secrets out of results, names and logs."""
 
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|[_.])(token|secret|password|passwd|credentials?|(api|access|private)_?key)($|_)", re.I)
 REDACTED = "[redacted]"
+# A placeholder may carry a number, which keeps apart cases that differ only in a secret.
+PLACEHOLDER = re.compile(r"\[redacted( \d+)?\]")
+_SECRET_NAME = re.compile(r"(^|_)(secrets?|password|passwd|credentials?|(api|access|private|secret|auth)_?keys?)($|_)")
+# In a model's settings, a token is far more often a piece of text than a credential.
+_TOKENIZER_WORD = re.compile(
+    r"(^|_)(pad|padding|bos|eos|eot|unk|unknown|sep|cls|mask|blank|start|end|stop|special|image|video|audio)_token$"
+)
+_SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s@]+@|\bhf_[A-Za-z0-9]{30,}")
+# Replacing anything shorter would damage ordinary text.
+_MIN_SECRET_LENGTH = 8
 
 
-def redact(value: Any) -> Any:
-    """Remove values whose key says that they are secret, and the environment's secrets from text."""
+def _is_secret(name: str, value: Any) -> bool:
+    # Both apiKey and api-key become api_key.
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    if value is None or isinstance(value, bool):
+        return False
+    if _SECRET_NAME.search(name):
+        return True
+    if not isinstance(value, str) or not re.search(r"(^|_)token$", name):
+        return False
+    is_special_token = re.fullmatch(r"<.{1,40}>|\[[A-Z_]+\]", value) is not None
+    return not (is_special_token or _TOKENIZER_WORD.search(name))
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    return _is_secret(name, value) or "_TOKEN_" in f"_{name.upper()}_"
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [str(value)]
+
+
+def secrets_in(settings: Any) -> list[str]:
+    """The secret values among some settings, which a traceback or a log line may repeat."""
+    found = []
+    if isinstance(settings, dict):
+        for key, value in settings.items():
+            found += _texts(value) if _is_secret(str(key), value) else secrets_in(value)
+    elif isinstance(settings, list):
+        for item in settings:
+            found += secrets_in(item)
+    return found
+
+
+def redact(value: Any, secrets: Collection[str] = (), placeholder: str = REDACTED) -> Any:
+    """Replace values whose key says that they are secret. In text, replace `secrets` and those of the environment."""
     if isinstance(value, dict):
         return {
-            key: REDACTED if isinstance(item, str) and _SECRET_NAME.search(key) else redact(item)
+            key: placeholder if _is_secret(str(key), item) else redact(item, secrets, placeholder)
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [redact(item) for item in value]
-    if isinstance(value, str):
-        for name, secret in os.environ.items():
-            if len(secret) >= 8 and secret in value and _SECRET_NAME.search(name):
-                value = value.replace(secret, REDACTED)
-        return re.sub(r"(?<=://)[^/\s@]+@|\bhf_[A-Za-z0-9]{30,}", REDACTED, value)
-    return value
+        return [redact(item, secrets, placeholder) for item in value]
+    if not isinstance(value, str) or len(value) < _MIN_SECRET_LENGTH:
+        return value
+    from_environment = [text for name, text in os.environ.items() if text in value and _is_secret_variable(name, text)]
+    for secret in (*secrets, *from_environment):
+        if len(secret) >= _MIN_SECRET_LENGTH:
+            value = value.replace(secret, placeholder)
+    return _SECRET_IN_TEXT.sub(placeholder, value)

@@ -19,6 +19,18 @@ def parse_bytes(size: str | int) -> int:
     return count
 
 
+def parse_memory_size(size: str | int | float) -> int:
+    """The size of a GPU's or a host's memory. Nobody means 40 bytes by 40, so a small bare number is refused."""
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if isinstance(size, int) and size < MIB:
+        raise UserError(f"A memory size of {size} has no unit. Give it one, such as {size}GiB or {size}MiB.")
+    count = parse_bytes(str(size) if isinstance(size, float) else size)
+    if not MIB <= count < 1 << 60:
+        raise UserError(f"No device has a memory of {size}. Give a size such as 40GiB or 512MiB.")
+    return count
+
+
 def parse_share(text: str) -> float:
     """Read '5%'. The sign is required, since a bare 0.5 could mean half or half a percent."""
     if not (match := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)\s*%|0", text.strip())):

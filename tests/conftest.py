@@ -68,6 +68,12 @@ def tiny_fp32(cpu):
     return cpu(backends=ALL, precision="fp32", repeats=2)
 
 
+@pytest.fixture(scope="session")
+def recorded():
+    """The result of `tiny_fp32`, kept in a file so that tests of its readers start no rank."""
+    return shardbench.load(ROOT / "tests/data/tiny-cpu")
+
+
 def by_case(result):
     return {row["case"]: row for row in result.rows()}
 

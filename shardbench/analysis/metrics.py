@@ -17,7 +17,7 @@ def _largest(values: Iterable[int | None]) -> int | None:
 def device(run: Run, case: Case) -> str | None:
     """The GPU or CPU that the case was measured on, or the GPU that it was predicted for."""
     if not describe_mode(case.mode).is_measured:
-        return case.job.gpu.name if case.job.gpu else None
+        return case.job.gpu["name"] if case.job.gpu else None
     return run.environment.devices[0].name if run.environment.devices else run.environment.cpu
 
 

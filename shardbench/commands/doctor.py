@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from shardbench.backends.registry import BACKENDS
-from shardbench.commands import api
+from shardbench.commands.run import run
 from shardbench.errors import UserError
 from shardbench.hardware import host, nvml
-from shardbench.launcher import preflight
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.report.formats import paragraph
 from shardbench.report.table import Grid, for_terminal
+from shardbench.schema.gpu import VisibleGpu
 from shardbench.units import format_bytes, format_seconds
 
 _SMALLEST_MODEL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
@@ -30,8 +28,8 @@ def _compiler(name: str, needed_for: str) -> str:
     return f"{name}: {next((line for line in lines if 'release' in line), lines[0] if lines else 'found')}"
 
 
-def _hardware(server: ForkServer, devices: list[dict[str, Any]]) -> Iterator[str]:
-    yield f"Host: {host.usable_cores()} cores, {format_bytes(psutil.virtual_memory().total)} of memory"
+def _hardware(server: ForkServer, devices: list[VisibleGpu]) -> Iterator[str]:
+    yield f"Host: {host.usable_cores()} cores, {format_bytes(host.usable_memory())} of memory"
     driver = nvml.driver_version()
     if not devices and driver:
         yield (
@@ -41,12 +39,15 @@ def _hardware(server: ForkServer, devices: list[dict[str, Any]]) -> Iterator[str
     elif not devices:
         yield "GPUs: none. Modes cpu and predicted work without one."
     for number, device in enumerate(devices):
-        others = nvml.process_count(device["uuid"])
+        others = nvml.process_count(device.uuid)
         use = f"; in use by {others} other processes, so free it before timing" if others else ""
-        yield f"GPU {number}: {device['name']}, {format_bytes(device['memory_bytes'])}, driver {driver}{use}"
-    if links := nvml.topology([device["uuid"] for device in devices]):
+        yield f"GPU {number}: {device.name}, {format_bytes(device.memory)}, driver {driver}{use}"
+    if links := nvml.topology([device.uuid for device in devices]):
         yield f"Links: {', '.join(sorted(set(links.values())))}"
-    ranks, where = (len(devices), "GPUs over NCCL") if len(devices) > 1 else (2, "CPU ranks over gloo")
+    if not server.can_preload:
+        yield "Imports: a library starts CUDA when it is imported, so each launch imports afresh, which is slower."
+    ranks = max(2, len(devices))
+    where = "GPUs over NCCL" if len(devices) > 1 else "CPU ranks over gloo"
     try:
         rendezvous = str(server.scratch / "all-reduce")
         size, seconds = server.call("time_all_reduce", ranks, 120, on_gpu=len(devices) > 1, rendezvous=rendezvous)
@@ -57,7 +58,8 @@ def _hardware(server: ForkServer, devices: list[dict[str, Any]]) -> Iterator[str
 
 def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
     """Each backend really trains a very small model."""
-    mode, ranks = ("gpu", min(gpu_count, 2)) if gpu_count else ("cpu", 2)
+    mode = "gpu" if gpu_count else "cpu"
+    ranks = 1 if gpu_count == 1 else 2
     with tempfile.TemporaryDirectory() as out:
         trial: dict[str, Any] = {
             "model": _SMALLEST_MODEL,
@@ -67,7 +69,7 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
             "backends": list(BACKENDS),
         }
         trial["max_memory"] = {0 if gpu_count else "cpu": "1GiB"}
-        result = api.run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
+        result = run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
     cells, fixes = [], []
     for case in result.record.cases:
         info = BACKENDS[case.backend]
@@ -98,7 +100,7 @@ def examine() -> tuple[str, bool]:
     if {"torch", "transformers"} & set(missing):
         return "\n".join(paragraph(line, "  ") for line in lines), False
     with ForkServer() as server:
-        devices = preflight.devices(server)
+        devices = server.devices()
         lines += _hardware(server, devices)
         backends, trained = _backends(server, len(devices))
     healthy = trained and not any("FAILED" in line for line in lines)

@@ -4,85 +4,141 @@ import json
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from shardbench.backends.limits import why_unsupported
+from shardbench.backends.limits import needs_unfused_optimizer, why_unsupported
+from shardbench.backends.registry import BACKENDS
+from shardbench.documents import without
 from shardbench.errors import UserError, suggest
 from shardbench.files import write
-from shardbench.interop import accelerate_export, deepspeed_export
-from shardbench.schema.job import WEIGHT_DECAY, Job
+from shardbench.hardware import gpus
+from shardbench.interop import accelerate_export, trainer_export
+from shardbench.planning import stored_jobs
+from shardbench.planning.resolve import usual_accumulation
+from shardbench.report.table import printable
+from shardbench.schema.job import Job
 from shardbench.schema.record import Case, Run
 from shardbench.schema.scenario import Options
 from shardbench.schema.store import slug
-from shardbench.schema.validation import validate
+from shardbench.units import join
 
 
-def _trainer_flags(job: Job) -> list[str]:
-    flags = [
-        f"--per_device_train_batch_size {job.batch_size}",
-        f"--gradient_accumulation_steps {job.grad_accum}",
-        f"--learning_rate {job.learning_rate}",
-        f"--weight_decay {WEIGHT_DECAY}",
-        f"--max_grad_norm {job.grad_clip or 0}",
-    ]
-    if job.grad_accum > 1 and job.backend != "ds" and (job.offload == "none" or job.backend == "fsdp2"):
-        # Otherwise each rank would keep full gradients while accumulating.
-        flags.append(
-            "--accelerator_config "
-            + shlex.quote(json.dumps({"gradient_accumulation_kwargs": {"sync_each_batch": True}}))
-        )
-    # With FSDP the accelerate file turns checkpointing on.
-    checkpointing = job.activation_checkpointing and job.backend in ("ds", "ddp")
-    precision = {"bfloat16": ["--bf16 true"], "float16": ["--fp16 true"]}.get(job.compute_dtype, [])
-    return (
-        flags
-        + (precision if job.precision != "pure-bf16" or job.backend == "ds" else [])
-        + ["--gradient_checkpointing true"] * checkpointing
-    )
+class Export(NamedTuple):
+    files: dict[str, str]
+    # What the user must know: what is missing, what the script must do, and what will differ from the case.
+    remarks: list[str]
 
 
-def _caveats(job: Job) -> list[str]:
-    caveats = []
-    if job.backend == "fairscale":
-        caveats.append("accelerate has no fairscale, so accelerate.yaml is the nearest FSDP1 setup.")
-    if job.precision == "pure-bf16" and job.backend != "ds":
-        caveats.append("Load the model in bfloat16: accelerate has no key for pure-bf16.")
-    if job.nodes > 1:
-        caveats.append("Add --machine_rank, --main_process_ip and --main_process_port on each machine.")
-    return caveats
-
-
-def _launch_script(job: Job) -> str:
-    options = ['--config_file "$here/accelerate.yaml"'] + ['--deepspeed_config_file "$here/ds_config.json"'] * (
-        job.backend == "ds"
-    )
-    command = " \\\n  ".join([f"exec accelerate launch {' '.join(options)}", '"${@:-train.py}"', *_trainer_flags(job)])
-    comments = ["usage: sh launch.sh SCRIPT [ARGUMENT...], for a script that reads TrainingArguments", *_caveats(job)]
-    return "\n".join(["#!/bin/sh", *(f"# {line}" for line in comments), 'here=$(dirname "$0")', command, ""])
+class Written(NamedTuple):
+    commands: list[str]
+    remarks: list[str]
 
 
 def scenario_of(job: Job) -> dict[str, Any]:
-    limit = {"gpu_memory": job.gpu_memory} if job.gpu_memory else {}
-    return (
-        {"backends": [job.backend], "ranks": job.ranks}
-        | limit
-        | job.model_dump(include=set(Options.model_fields), exclude_defaults=True)
-        | {"optimizer_kernel": job.optimizer_kernel}
-    )
+    scenario: dict[str, Any] = {"backends": [job.backend], "ranks": job.ranks}
+    # A prediction has a GPU even if none was named, and naming it now would add its memory as a limit.
+    if job.gpu and "gpu" in job.given:
+        card = gpus.find_card(job.gpu.name)
+        is_in_catalogue = card is not None and card.gpu() == job.gpu
+        scenario["gpu"] = job.gpu.name if is_in_catalogue else job.gpu.model_dump(mode="json", exclude_none=True)
+    if job.gpu_memory:
+        scenario["gpu_memory"] = job.gpu_memory
+    scenario |= job.model_dump(include=set(Options.model_fields), exclude_defaults=True)
+    # The defaults of these two follow from other keys.
+    scenario |= {"optimizer_kernel": job.optimizer_kernel, "accumulation": job.accumulation}
+    for key in stored_jobs.redacted_keys(job):
+        scenario = without(scenario, key)
+    return scenario
 
 
-def files_of(job: Job) -> dict[str, str]:
-    files = {
-        "scenario.yaml": yaml.safe_dump(scenario_of(job), sort_keys=False),
-        "accelerate.yaml": yaml.safe_dump(accelerate_export.to_config(job), sort_keys=False),
-        "launch.sh": _launch_script(job),
-    }
-    as_deepspeed = job.model_copy(update={"backend": "ds", "stage": 0 if job.backend == "ddp" else job.stage})
-    if job.backend == "ds" or not why_unsupported(as_deepspeed):
-        files["ds_config.json"] = json.dumps(deepspeed_export.to_config(as_deepspeed), indent=2) + "\n"
-    return files
+def _on_backend(job: Job, name: str) -> Job:
+    """The nearest job on another backend."""
+    backend = BACKENDS[name]
+    stage: int = job.stage if BACKENDS[job.backend].stages else 0
+    if backend.stages and stage not in backend.stages:
+        stage = min((other for other in backend.stages if other > stage), default=stage)
+    nearest = job.model_copy(update={"backend": name, "stage": stage})
+    return nearest.model_copy(update={"accumulation": usual_accumulation(nearest, backend)})
+
+
+def trainer_settings(job: Job) -> dict[str, Any]:
+    """The scenario keys in which the launch differs from the job, because Trainer has no way to do as it did."""
+    settings: dict[str, Any] = {"driver": "trainer", "checkpoint": "none"}
+    under_trainer = job.model_copy(update=settings)
+    if job.optimizer_kernel == "fused" and needs_unfused_optimizer(under_trainer):
+        settings["optimizer_kernel"] = "foreach"
+    # accelerate has no deferred init for FSDP. Loading on rank 0 is nearest, or every rank would hold a whole model.
+    chose_whole_loads = job.driver != "native" and "init" in job.given
+    is_deferred_fsdp = BACKENDS[job.backend].fsdp_version and job.init == "deferred" and not chose_whole_loads
+    if is_deferred_fsdp and not why_unsupported(job.model_copy(update=settings | {"init": "rank0"})):
+        settings["init"] = "rank0"
+    return settings
+
+
+def _why_no_launch(job: Job) -> str | None:
+    if job.ranks % job.node_size:
+        return f"accelerate needs as many ranks on every node, and {job.ranks} do not divide by {job.node_size}."
+    return why_unsupported(job)
+
+
+def _as_json(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2) + "\n"
+
+
+def _launch_files(job: Job, allow_nearest: bool) -> Export:
+    remarks = []
+    if allow_nearest and (nearest := BACKENDS[job.backend].nearest_in_accelerate):
+        remarks.append(
+            f"accelerate has no {job.backend}, so this launches the nearest {nearest} setup, which has not run."
+        )
+        job = _on_backend(job, nearest)
+    changes = trainer_settings(job)
+    launched = job.model_copy(update=changes)
+    if reason := _why_no_launch(launched):
+        return Export({}, [f"There is no accelerate.yaml or launch.sh, as they would launch another job: {reason}"])
+    if "init" in changes:
+        remarks.append("accelerate has no deferred init for FSDP, so rank 0 loads the whole model on its host.")
+    remarks.append(f"The script must {join(trainer_export.left_to_the_script(job))}.")
+    remarks += trainer_export.differences(job)
+    if job.nodes > 1:
+        remarks.append(f"Run it on each of the {job.nodes} nodes, with MACHINE_RANK and MAIN_PROCESS_IP set.")
+    for_file = launched.model_copy(update={"activation_checkpointing": trainer_export.accelerate_checkpoints(job)})
+    files = {trainer_export.ACCELERATE_FILE: yaml.safe_dump(accelerate_export.to_config(for_file), sort_keys=False)}
+    deepspeed_file = None
+    if BACKENDS[job.backend].uses_deepspeed_config:
+        deepspeed_file = "ds_config_trainer.json"
+        files[deepspeed_file] = _as_json(trainer_export.deepspeed_config(job, for_trainer=True))
+    files["launch.sh"] = trainer_export.launch_script(launched, deepspeed_file, remarks)
+    return Export(files, remarks)
+
+
+def _deepspeed_file(job: Job, allow_nearest: bool) -> Export:
+    backend = BACKENDS[job.backend]
+    if backend.uses_deepspeed_config:
+        return Export({"ds_config.json": _as_json(trainer_export.deepspeed_config(job))}, [])
+    is_known_kind = backend.distributed_type or backend.nearest_in_accelerate
+    nearest = _on_backend(job, next(name for name in BACKENDS if BACKENDS[name].uses_deepspeed_config))
+    if not (allow_nearest and is_known_kind) or why_unsupported(nearest):
+        return Export({}, [])
+    remark = "ds_config.json is the nearest DeepSpeed setup, which has not run."
+    return Export({"ds_config.json": _as_json(trainer_export.deepspeed_config(nearest))}, [remark])
+
+
+def export_job(job: Job, allow_nearest: bool = True) -> Export:
+    """With `allow_nearest`, a file for a library that the job did not use holds that library's nearest setup."""
+    files = {"scenario.yaml": yaml.safe_dump(scenario_of(job), sort_keys=False)}
+    remarks = []
+    for key in stored_jobs.redacted_keys(job):
+        remarks.append(f"{key} was redacted as a secret, so it is left out. Give it again with --set {key}=VALUE.")
+    files["scenario.yaml"] = "".join(f"# {printable(remark)}\n" for remark in remarks) + files["scenario.yaml"]
+    if any(key.startswith("deepspeed.") for key in stored_jobs.redacted_keys(job)):
+        job = job.model_copy(update={"deepspeed": scenario_of(job).get("deepspeed", {})})
+    for part in (_launch_files(job, allow_nearest), _deepspeed_file(job, allow_nearest)):
+        files |= part.files
+        remarks += part.remarks
+    return Export(files, remarks)
 
 
 def select(run: Run, name: str | None) -> tuple[list[Case], list[str]]:
@@ -101,20 +157,26 @@ def select(run: Run, name: str | None) -> tuple[list[Case], list[str]]:
     return cases, [f"{name} ended {case.status}. {case.reason}" for case in failed]
 
 
-def write_cases(cases: Sequence[Case], out: Path) -> list[str]:
-    """Each case in a folder of its own, or a lone one in `out` itself. Returns their launch commands."""
-    folders = [slug(case.name) for case in cases]
+def write_cases(cases: Sequence[Case], out: Path, allow_nearest: bool = True) -> Written:
+    """Each case goes in a folder of its own, but a single one goes in `out` itself."""
+    names = [slug(case.name) for case in cases]
     contents: dict[Path, bytes] = {}
-    commands = []
-    for number, (case, folder) in enumerate(zip(cases, folders, strict=True), 1):
-        job = validate(Job, {key: value for key, value in case.settings.items() if key in Job.model_fields})
-        place = out if len(cases) == 1 else out / (folder if folders.count(folder) == 1 else f"{folder}-{number}")
-        contents |= {place / name: content.encode() for name, content in files_of(job).items()}
-        commands.append(f"sh {shlex.quote(str(place / 'launch.sh'))} train.py")
+    written = Written([], [])
+    for number, (case, name) in enumerate(zip(cases, names, strict=True), 1):
+        folder = out
+        if len(cases) > 1:
+            folder = out / (name if names.count(name) == 1 else f"{name}-{number}")
+        export = export_job(stored_jobs.job_of(case), allow_nearest)
+        contents |= {folder / file: content.encode() for file, content in export.files.items()}
+        written.remarks.extend(f"{case.name}: {remark}" for remark in export.remarks)
+        if "launch.sh" in export.files:
+            written.commands.append(f"sh {shlex.quote(str(folder / 'launch.sh'))} train.py")
+        else:
+            written.commands.append(f"shardbench run {shlex.quote(str(folder / 'scenario.yaml'))}")
     # Users' own configs go by these names too.
     for path, content in contents.items():
         if path.is_file() and path.read_bytes() != content:
             raise UserError(f"{path} exists, and would be overwritten. Move it, or choose another folder with --out.")
     for path, content in contents.items():
         write(path, content)
-    return commands
+    return written

@@ -4,57 +4,90 @@ import signal
 import time
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from shardbench.analysis import metrics
-from shardbench.commands import api
+from shardbench.commands.run import run
 from shardbench.errors import UserError
-from shardbench.launcher import preflight
 from shardbench.launcher.fork_server import ForkServer
-from shardbench.launcher.runner import Interrupted
+from shardbench.launcher.recording import Interrupted
 from shardbench.report import formats, labels
 from shardbench.report.rows import Row
 from shardbench.report.table import Grid
-from shardbench.result import Result
-from shardbench.schema.record import Run
+from shardbench.result import Result, load
+from shardbench.schema.record import Case, Run
 from shardbench.units import format_bytes, plural
 
 
-def run_both(scenario: str, seconds: float, out: Path) -> tuple[Result, Result]:
-    deadline = time.monotonic() + seconds
+class _OutOfTime(KeyboardInterrupt):
+    """Running out of time is handled as Ctrl-C is, so that what finished is kept."""
+
+
+def _raise_out_of_time(*_: object) -> None:
+    raise _OutOfTime
+
+
+def _run_until(deadline: float, scenario: str, **options: Any) -> Result | None:
+    """The result, perhaps unfinished, or None if the time ran out before it was begun."""
+    if deadline <= time.monotonic():
+        return None
+    signal.signal(signal.SIGALRM, _raise_out_of_time)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
+        return run(scenario, **options)
+    except _OutOfTime:
+        return None
+    except Interrupted as interruption:
+        if time.monotonic() < deadline:
+            raise
+        return load(interruption.folder)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def predict_and_measure(scenario: str, seconds: float, out: Path) -> tuple[Result | None, Result | None]:
+    started = time.monotonic()
     with ForkServer() as server:
-        if not preflight.devices(server):
+        if not server.devices():
             raise UserError("validate needs a GPU and none is visible. `shardbench predict` works without one.")
-        predicted = api.run(scenario, mode="predicted", out=out, server=server)
-        # Running out of time is handled as Ctrl-C is: what finished is kept.
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1))
-        try:
-            return predicted, api.run(scenario, mode="emulated", repeats=1, warmup=2, steps=1, out=out, server=server)
-        except Interrupted as interruption:
-            return predicted, api.load(interruption.folder)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        # The prediction must be for this GPU's kernels and workspaces.
+        gpu = server.devices()[0].model_dump(exclude={"uuid"})
+        options = {"gpu": gpu, "out": out, "server": server}
+        # The predictions may take half of the time, so that some is always left to check them.
+        predicted = _run_until(started + seconds / 2, scenario, mode="predicted", **options)
+        measured = _run_until(started + seconds, scenario, mode="emulated", repeats=1, warmup=2, steps=1, **options)
+    return predicted, measured
 
 
-def errors(predicted: Run, measured: Run) -> list[Row]:
+def _status(predicted: Case | None, measured: Case | None) -> str:
+    if predicted is None or predicted.status not in ("ok", "oom_device"):
+        return f"prediction {predicted.status if predicted else 'interrupted'}"
+    return measured.status if measured else "interrupted"
+
+
+def errors(predicted: Run | None, measured: Run | None) -> list[Row]:
+    predictions = {case.name: case for case in predicted.cases} if predicted else {}
+    measurements = {case.name: case for case in measured.cases} if measured else {}
     rows = []
-    for guess, truth in zip(predicted.cases, measured.cases, strict=True):
-        ours, theirs = metrics.training_peak(guess), metrics.training_peak(truth)
+    for name, case in (predictions | measurements).items():
+        prediction, measurement = predictions.get(name), measurements.get(name)
+        predicted_bytes = metrics.training_peak(prediction) if prediction else None
+        measured_bytes = metrics.training_peak(measurement) if measurement else None
         rows.append(
             {
-                "case": truth.name,
-                "status": truth.status if guess.status == "ok" else f"prediction {guess.status}",
-                "tuning": truth.job.tuning,
-                "predicted_bytes": ours,
-                f"{truth.mode}_bytes": theirs,
-                "error": ours / theirs - 1 if ours and theirs else None,
+                "case": name,
+                "status": _status(prediction, measurement),
+                "tuning": case.job.tuning,
+                "predicted_bytes": predicted_bytes,
+                "emulated_bytes": measured_bytes,
+                "error": predicted_bytes / measured_bytes - 1 if predicted_bytes and measured_bytes else None,
             }
         )
     return rows
 
 
-def render(predicted: Run, measured: Run, form: str) -> str:
-    rows, mode = errors(predicted, measured), labels.mode(measured)
+def render(predicted: Run | None, measured: Run | None, form: str) -> str:
+    rows = errors(predicted, measured)
     if form in formats.DATA_FORMATS:
         return formats.as_data(form, rows)
     cells = [
@@ -62,18 +95,20 @@ def render(predicted: Run, measured: Run, form: str) -> str:
             row["case"],
             row["status"],
             format_bytes(row["predicted_bytes"]),
-            format_bytes(row[f"{mode}_bytes"]),
+            format_bytes(row["emulated_bytes"]),
             "-" if row["error"] is None else f"{row['error']:+.2%}",
         ]
         for row in rows
     ]
-    grid = Grid(["case", "status", "predicted", mode, "error"], cells, text_columns=2)
-    known = [abs(row["error"]) for row in rows if row["error"] is not None]
-    verdict = (
-        f"Over {len(known)} of {plural(len(rows), 'case')}, the error is "
-        f"{fmean(known):.2%} on average and {max(known):.2%} at worst."
-        if known
-        else "No case was measured."
-    )
-    title = f"Peak allocated memory, predicted against {labels.provenance(measured)}"
-    return formats.document(form, [title], grid, [], verdict)
+    grid = Grid(["case", "status", "predicted", "emulated", "error"], cells, text_columns=2)
+    conclusion = "No case was both predicted and measured."
+    if known := [abs(row["error"]) for row in rows if row["error"] is not None]:
+        conclusion = (
+            f"Over {len(known)} of {plural(len(rows), 'case')}, the error is "
+            f"{fmean(known):.2%} on average and {max(known):.2%} at worst."
+        )
+    title = f"Peak allocated memory, predicted against {labels.provenance(measured) if measured else 'mode emulated'}"
+    notes = [f"emulated: {labels.memory(measured)}."] if measured else []
+    if not (predicted and predicted.finished and measured and measured.finished):
+        notes.append("The time ran out before every case was done; --minutes allows more.")
+    return formats.document(form, [title], grid, notes, conclusion)

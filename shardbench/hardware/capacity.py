@@ -21,6 +21,12 @@ def allocator_capacity(job: Job) -> int:
     return max(0, job.gpu_memory - outside_allocator(job))
 
 
+def is_large_enough(real_bytes: int, asked_bytes: int) -> bool:
+    """People call a card 80 GiB although it reports 1% less, so that much is allowed."""
+    return asked_bytes <= 1.015 * real_bytes
+
+
 def can_stand_in(real_bytes: int, job: Job) -> bool:
-    """Whether a real GPU of that size can be capped to the job's. A card sold as 80 GB reports 1% under 80 GiB."""
-    return allocator_capacity(job) <= 1.01 * real_bytes
+    """Whether a real GPU of that size can be capped to the job's."""
+    assert job.gpu_memory is not None
+    return is_large_enough(real_bytes, job.gpu_memory)

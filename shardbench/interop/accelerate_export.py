@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardbench.backends.registry import BACKENDS
 from shardbench.schema.job import Job
 
 # In the order of accelerate's integer codes, each with its stage and whether it shards within a node only.
@@ -14,9 +15,9 @@ STRATEGIES = {
 }
 
 
-def _fsdp_config(job: Job) -> dict[str, Any]:
+def _fsdp_config(job: Job, version: int) -> dict[str, Any]:
     keys: dict[str, Any] = {
-        "version": 2 if job.backend == "fsdp2" else 1,
+        "version": version,
         "offload_params": job.offload != "none",
         "auto_wrap_policy": {"block": "TRANSFORMER_BASED_WRAP", "root": "NO_WRAP"}.get(
             str(job.wrap), "SIZE_BASED_WRAP"
@@ -28,7 +29,7 @@ def _fsdp_config(job: Job) -> dict[str, Any]:
         keys["min_num_params"] = job.wrap
     elif job.wrap == "block" and job.block_class:
         keys["transformer_layer_cls_to_wrap"] = ",".join(job.block_class)
-    if job.backend == "fsdp2":
+    if version == 2:
         keys["reshard_after_forward"] = job.stage == 3
     else:
         wanted = (job.stage if job.stage != 1 else 2, job.replicas > 1 and job.stage > 0)
@@ -39,22 +40,26 @@ def _fsdp_config(job: Job) -> dict[str, Any]:
 
 
 def to_config(job: Job, deepspeed_file: str = "ds_config.json") -> dict[str, Any]:
-    """fairscale, which accelerate does not have, gets FSDP1."""
+    """The job's backend must be one that accelerate has."""
+    backend = BACKENDS[job.backend]
+    assert backend.distributed_type
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": {"ds": "DEEPSPEED", "ddp": "MULTI_GPU"}.get(job.backend, "FSDP"),
+        "distributed_type": backend.distributed_type,
         "num_processes": job.ranks,
         "num_machines": job.nodes,
     }
-    if job.backend == "ds":
+    if backend.uses_deepspeed_config:
+        block = {"deepspeed_config_file": deepspeed_file, "zero3_init_flag": job.init != "eager"}
+        if job.nodes > 1:
+            # The default launcher needs a hostfile, and without one each node would train alone.
+            block["deepspeed_multinode_launcher"] = "standard"
         # accelerate refuses mixed_precision beside a DeepSpeed file, which decides it.
-        return config | {
-            "deepspeed_config": {"deepspeed_config_file": deepspeed_file, "zero3_init_flag": job.init != "eager"}
-        }
+        return config | {"deepspeed_config": block}
     config["mixed_precision"] = job.precision if job.precision in ("bf16", "fp16") else "no"
-    if job.backend != "ddp":
-        config["fsdp_config"] = _fsdp_config(job)
-    if job.backend == "fsdp2" and job.replicas > 1:
+    if backend.fsdp_version:
+        config["fsdp_config"] = _fsdp_config(job, backend.fsdp_version)
+    if backend.fsdp_version == 2 and job.replicas > 1:
         sizes = {"dp_replicate_size": job.replicas, "dp_shard_size": job.ranks // job.replicas}
         config["parallelism_config"] = {f"parallelism_config_{key}": size for key, size in sizes.items()}
     return config

@@ -1,11 +1,11 @@
-"""What an importer makes of a file: its settings, and the fate of every key."""
+"""What an importer makes of a file: its settings, and what becomes of every key."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Fate = Literal["applied", "resolved", "inert", "rejected", "removed", "misspelt", "no equivalent"]
+Outcome = Literal["applied", "resolved", "inert", "rejected", "removed", "misspelt", "no equivalent"]
 
 
 @dataclass
@@ -19,26 +19,32 @@ class Account:
     defaults: dict[str, Any] = field(default_factory=dict)
     # train_batch_size, with the scenario key that must give way to reach it.
     total_batch: tuple[int, str] | None = None
-    keys: dict[str, tuple[Fate, str]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    keys: dict[str, tuple[Outcome, str]] = field(default_factory=dict)
+    # Whether the file turns mixed precision off, so that the model trains in the dtype that the script loads it in.
+    leaves_dtype_to_script: bool = False
+    # Each warning, with the scenario key that makes it moot when the user sets that key elsewhere.
+    warnings: dict[str, str | None] = field(default_factory=dict)
     # Why it cannot be run.
     errors: list[str] = field(default_factory=list)
     # Whether a file that it refers to is missing, so that the account itself is partial.
     is_incomplete: bool = False
 
-    def note(self, key: str, fate: Fate, detail: str = "") -> None:
-        self.keys[key] = (fate, detail)
+    def note(self, key: str, outcome: Outcome, detail: str = "") -> None:
+        self.keys[key] = (outcome, detail)
 
     def apply(self, key: str, **settings: Any) -> None:
         self.settings |= settings
         self.note(key, "applied", ", ".join(f"{name}={str(value).lower()}" for name, value in settings.items()))
 
-    def reject(self, key: str, fate: Fate, detail: str) -> None:
-        self.note(key, fate, detail)
+    def reject(self, key: str, outcome: Outcome, detail: str) -> None:
+        self.note(key, outcome, detail)
         self.errors.append(f"{key}: {detail}.")
 
-    def with_fate(self, fate: Fate) -> list[str]:
-        return [key for key, (found, _) in self.keys.items() if found == fate]
+    def warn(self, text: str, unless_set: str | None = None) -> None:
+        self.warnings[text] = unless_set
+
+    def with_outcome(self, outcome: Outcome) -> list[str]:
+        return [key for key, (found, _) in self.keys.items() if found == outcome]
 
 
 def normalise(value: Any) -> Any:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from shardbench.documents import flatten, merge, nest
+from shardbench.documents import flatten, unflatten
 from shardbench.errors import UserError, closest
 from shardbench.interop import deepspeed_export, deepspeed_schema
-from shardbench.interop.account import Account, Fate
+from shardbench.interop.account import Account, Outcome
 from shardbench.interop.deepspeed_tuning import ZERO
+from shardbench.units import join
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _BLOCKS = {
@@ -22,7 +23,7 @@ _BLOCKS = {
     "torch_autocast",
 }
 # Only these reach DeepSpeed. Others may hold paths and addresses, which an imported file does not get to choose.
-_PASSED = _BLOCKS | {
+PASSED_KEYS = _BLOCKS | {
     "communication_data_type",
     "disable_allgather",
     "disable_python_gc",
@@ -49,7 +50,7 @@ _INERT = {
     "compile": "acts only in a script that calls engine.compile()",
 }
 TOP_LEVEL_KEYS = {
-    *_PASSED,
+    *PASSED_KEYS,
     *_REPORTERS,
     *_OUTSIDE_THE_STEP,
     *_OTHER_LAYOUTS,
@@ -61,13 +62,20 @@ _OLD_SPELLINGS = {
     f"{ZERO}.cpu_offload": f"{ZERO}.offload_optimizer.device",
     f"{ZERO}.cpu_offload_param": f"{ZERO}.offload_param.device",
 }
-_DEVICES = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
+OFFLOAD_DEVICE_KEYS = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
+# DeepSpeed reads these blocks only if they have a type.
+UNTYPED_BLOCKS = ("optimizer", "scheduler")
 # The keys that become scenario keys, so that the command line can override them.
 _AS_SETTINGS = (
     deepspeed_export.PLAIN_KEYS
     | {"fp16.enabled": "precision", "bf16.enabled": "precision"}
-    | dict.fromkeys(_DEVICES, "offload")
+    | dict.fromkeys(OFFLOAD_DEVICE_KEYS, "offload")
 )
+
+
+def optimizer_name(optimizer_key: str, raw_keys: dict[str, Any]) -> str:
+    """Raw keys can name an optimizer of their own. Every Adam counts as one, whatever its kernel."""
+    return str(flatten(raw_keys).get("optimizer.type", optimizer_key)).lower().removesuffix("w")
 
 
 def _unknown_in_strict_block(account: Account, key: str) -> bool:
@@ -84,9 +92,10 @@ def _unknown_in_strict_block(account: Account, key: str) -> bool:
     return False
 
 
-def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
-    """Whether the key goes on to DeepSpeed. If not, its fate is noted."""
+def _screen(account: Account, flat: dict[str, Any], key: str, value: Any) -> bool:
+    """Whether the key goes on to DeepSpeed. If not, its outcome is noted."""
     top, _, rest = key.partition(".")
+    stage = flat.get(f"{ZERO}.stage", 0)
     schema = deepspeed_schema.installed()
     if top in schema.removed or key in schema.removed:
         account.reject(key, "removed", "the installed DeepSpeed no longer has this, and rejects it")
@@ -94,6 +103,9 @@ def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
         pass
     elif top in _BLOCKS and not rest and value not in ({}, None):
         account.reject(key, "rejected", "it must be a block of keys")
+    elif top in UNTYPED_BLOCKS and rest and flat.get(f"{top}.type") in (None, "auto"):
+        account.note(key, "inert", f"DeepSpeed ignores a {top} block that has no type")
+        account.warn(f"The {top} block has no type, so DeepSpeed ignores all of it.")
     elif top in _INERT:
         account.note(key, "inert", _INERT[top])
     elif top in _REPORTERS:
@@ -101,9 +113,12 @@ def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
     elif top in _OUTSIDE_THE_STEP:
         account.note(key, "inert", "plays no part in a training step here")
     elif top in _OTHER_LAYOUTS or top == "sequence_parallel_size":
-        splits = rest == _OTHER_LAYOUTS.get(top, "") and isinstance(value, int) and value > 1
-        (account.reject if splits else account.note)(key, "no equivalent", "shardbench measures data parallelism only")
-    elif top not in _PASSED:
+        reason = "shardbench measures data parallelism only"
+        if rest == _OTHER_LAYOUTS.get(top, "") and isinstance(value, int) and value > 1:
+            account.reject(key, "no equivalent", reason)
+        else:
+            account.note(key, "no equivalent", reason)
+    elif top not in PASSED_KEYS:
         match = closest(top, TOP_LEVEL_KEYS)
         hint = f"; the likely spelling is {match}" if match else ""
         account.note(key, "misspelt" if match else "inert", f"DeepSpeed ignores it{hint}")
@@ -125,7 +140,7 @@ def _screen(account: Account, key: str, value: Any, stage: Any) -> bool:
 def _canonical(account: Account, key: str, value: Any) -> Any:
     schema = deepspeed_schema.installed()
     choices = {"optimizer.type": schema.optimizers, "scheduler.type": schema.schedulers}
-    choices |= {device: {"none", "cpu", "nvme"} for device in _DEVICES}
+    choices |= {device: {"none", "cpu", "nvme"} for device in OFFLOAD_DEVICE_KEYS}
     if not choices.get(key):
         return value.lower() if isinstance(value, str) and key.startswith(("data_types", "communication")) else value
     word = "none" if value is False else str(value).lower()
@@ -133,10 +148,12 @@ def _canonical(account: Account, key: str, value: Any) -> Any:
     # DeepSpeed also takes any optimizer of torch's by its class name.
     if match is None and not (key == "optimizer.type" and value in ("SGD", "Adafactor", "RMSprop", "NAdam", "RAdam")):
         likely = closest(word, [choice.lower() for choice in choices[key]])
-        is_typo = likely is not None and abs(len(likely) - len(word)) < 3
-        hint = f"the likely spelling is {likely}" if is_typo else f"it has {', '.join(sorted(choices[key]))}"
-        fate: Fate = "misspelt" if is_typo else "rejected" if key in _DEVICES else "removed"
-        account.reject(key, fate, f"the installed DeepSpeed has no '{value}'; {hint}")
+        outcome: Outcome = "rejected" if key in OFFLOAD_DEVICE_KEYS else "removed"
+        hint = f"it has {', '.join(sorted(choices[key]))}"
+        if likely is not None and abs(len(likely) - len(word)) < 3:
+            outcome = "misspelt"
+            hint = f"the likely spelling is {likely}"
+        account.reject(key, outcome, f"the installed DeepSpeed has no '{value}'; {hint}")
     # Optimizers' names are read in any letter case.
     return {"adam": "Adam", "adamw": "AdamW"}.get(match or "", match or value)
 
@@ -160,69 +177,94 @@ def _read_batch(account: Account, total: Any) -> None:
 
 def _warn(account: Account, flat: dict[str, Any]) -> None:
     def is_inert(key: str) -> bool:
-        return any(name.startswith(key) and fate == "inert" for name, (fate, _) in account.keys.items())
+        return any(name.startswith(key) and outcome == "inert" for name, (outcome, _) in account.keys.items())
 
-    if is_inert(_DEVICES[1]) and str(flat.get(_DEVICES[1])).lower() != "none":
-        account.warnings.append("Parameter offload does nothing below stage 3: the parameters stay on the GPU.")
+    if is_inert(OFFLOAD_DEVICE_KEYS[1]) and str(flat.get(OFFLOAD_DEVICE_KEYS[1])).lower() != "none":
+        account.warn("Parameter offload does nothing below stage 3: the parameters stay on the GPU.", "stage")
     if is_inert("activation_checkpointing"):
-        account.warnings.append(
+        account.warn(
             "The activation_checkpointing block does not turn checkpointing on for a transformers model. "
-            "Turn it on in the model, here with --set activation_checkpointing=true."
+            "Turn it on in the model, here with --set activation_checkpointing=true.",
+            "activation_checkpointing",
         )
     if "gradient_clipping" not in flat:
-        account.warnings.append("gradient_clipping is not set, so DeepSpeed clips at 1.0, which a plain loop does not.")
-    if account.settings.get("stage") and f"{ZERO}.reduce_bucket_size" not in flat:
-        account.warnings.append("reduce_bucket_size is not set, so it is 5e8 elements (1 GB in 16 bits) for any model.")
-    if "optimizer.type" in flat:
-        account.warnings.append(
-            "An optimizer that a script passes to deepspeed.initialize overrides this file's"
-            + (
-                ", and with offload DeepSpeed refuses a torch one."
-                if account.settings.get("offload", "none") != "none"
-                else "."
-            )
+        account.warn(
+            "gradient_clipping is not set, so DeepSpeed clips at 1.0, which a plain loop does not.", "grad_clip"
         )
+    if account.settings.get("stage") and f"{ZERO}.reduce_bucket_size" not in flat:
+        account.warn(
+            "reduce_bucket_size is not set, so it is 5e8 elements (1 GB in 16 bits) for any model.",
+            f"deepspeed.{ZERO}.reduce_bucket_size",
+        )
+    if "optimizer.type" in flat:
+        warning = "An optimizer that a script passes to deepspeed.initialize overrides this file's"
+        if account.settings.get("offload") in ("optimizer", "all", "nvme"):
+            warning += ", and with offload DeepSpeed refuses a torch one"
+        account.warn(f"{warning}.", "optimizer")
+    if unchecked := deepspeed_schema.installed().unreadable:
+        account.warn(f"This DeepSpeed release keeps {join(unchecked)} elsewhere, so those keys are not checked.")
     if isinstance(power := flat.get("fp16.initial_scale_power"), int) and power > 20:
-        account.warnings.append(f"In fp16, a loss scale of 2^{power} overflows and skips the first steps.")
+        account.warn(f"In fp16, a loss scale of 2^{power} overflows and skips the first steps.", "precision")
 
 
-def read(account: Account, config: dict[str, Any]) -> None:
-    account.backend = "ds"
-    account.defaults |= {"grad_clip": 1.0}
-    flat = flatten(config)
-    stage = flat.get(f"{ZERO}.stage", 0)
+def _default_precision(kept: dict[str, Any]) -> dict[str, str]:
+    """Where the file says "auto", the script chooses. Where it says nothing, DeepSpeed trains in fp32."""
+    bf16, fp16 = kept.get("bf16.enabled"), kept.get("fp16.enabled")
+    if "auto" not in (bf16, fp16):
+        return {"precision": "fp32"}
+    return {"precision": "fp16"} if bf16 is False else {}
+
+
+def _passed_keys(account: Account, flat: dict[str, Any]) -> dict[str, Any]:
+    """Account for every key, and return those that go on to DeepSpeed, in today's spelling."""
     kept: dict[str, Any] = {}
     for written, value in flat.items():
         key = "bf16" + written.removeprefix("bfloat16") if written.startswith("bfloat16") else written
         if key in _OLD_SPELLINGS:
-            key, value = _OLD_SPELLINGS[key], "cpu" if value is True else "none"
-        if _screen(account, key, value, stage):
-            account.note(
-                key, *(("resolved", "as transformers would") if value == "auto" else ("applied", "passed to DeepSpeed"))
-            )
+            key = _OLD_SPELLINGS[key]
+            value = "cpu" if value is True else "none"
+        if _screen(account, flat, key, value):
+            if value == "auto":
+                account.note(key, "resolved", "as transformers would")
+            else:
+                account.note(key, "applied", "passed to DeepSpeed")
             kept[key] = _canonical(account, key, value)
         account.keys[written] = account.keys.pop(key)
-    whole: dict[str, Any] = {} if stage == "auto" else {ZERO: {"stage": 0}}
-    for key, value in kept.items():
-        whole = merge(whole, nest(key, value))
-    try:
-        account.settings |= deepspeed_export.to_settings(whole)
-    except UserError as error:
-        account.errors.append(str(error))
-    _read_batch(account, kept.pop(_TOTAL, None))
-    raw: dict[str, Any] = {}
+    return kept
+
+
+def _raw_keys(account: Account, kept: dict[str, Any]) -> dict[str, Any]:
+    """What no scenario key describes."""
+    raw = {}
     for key, value in kept.items():
         name = _AS_SETTINGS.get(key)
-        if name in account.settings and value != "auto" and account.keys.get(key, ("",))[0] == "applied":
-            account.apply(key, **{str(name): account.settings[str(name)]})
-        if name is None or name == "learning_rate":
-            raw = merge(raw, nest(key, "auto" if name else value))
-    # An offload that no value of the offload key describes stays in the raw keys.
-    for key, usual in zip(
-        _DEVICES, deepspeed_export.offload_devices(account.settings.get("offload", "none")), strict=True
-    ):
-        if kept.get(key, "none") != usual:
-            raw = merge(raw, nest(key, kept.get(key, "none")))
-    if raw:
+        if name is None:
+            raw[key] = value
+            continue
+        if name in account.settings and key in account.with_outcome("applied"):
+            account.apply(key, **{name: account.settings[name]})
+        if name == "learning_rate":
+            # The optimizer block needs its rate, which then follows the scenario key.
+            raw[key] = "auto"
+    implied_devices = deepspeed_export.offload_devices(account.settings.get("offload", "none"))
+    for key, implied in zip(OFFLOAD_DEVICE_KEYS, implied_devices, strict=True):
+        if kept.get(key, "none") != implied:
+            raw[key] = kept.get(key, "none")
+    return unflatten(raw)
+
+
+def read(account: Account, config: dict[str, Any]) -> None:
+    account.backend = "ds"
+    flat = flatten(config)
+    kept = _passed_keys(account, flat)
+    stage = {} if flat.get(f"{ZERO}.stage") == "auto" else {f"{ZERO}.stage": 0}
+    try:
+        account.settings |= deepspeed_export.to_settings(unflatten(stage | kept))
+    except UserError as error:
+        account.errors.append(str(error))
+    defaults = {"grad_clip": 1.0} | _default_precision(kept)
+    account.defaults |= {key: value for key, value in defaults.items() if key not in account.settings}
+    _read_batch(account, kept.pop(_TOTAL, None))
+    if raw := _raw_keys(account, kept):
         account.settings["deepspeed"] = raw
     _warn(account, flat)

@@ -25,6 +25,8 @@ class Schema(NamedTuple):
     removed: set[str]
     optimizers: set[str]
     schedulers: set[str]
+    # What could not be found in this release's source. Its keys go unchecked, and `inspect` says so.
+    unreadable: list[str]
 
 
 def _fields(source: str, class_name: str) -> set[str]:
@@ -62,7 +64,9 @@ def installed() -> Schema:
     config = read("runtime/config.py")
     removed = {*_removed(config, "_REMOVED_TOP_LEVEL_CONFIG_KEYS")}
     removed |= {f"zero_optimization.{key}" for key in _removed(config, "_REMOVED_ZERO_CONFIG_KEYS")}
-    # A block whose class has moved in another release goes unchecked, instead of being refused whole.
     blocks = {block: keys for block, (file, name) in _BLOCKS.items() if (keys := _fields(read(file), name))}
     schedulers = _listed(read("runtime/lr_schedules.py"), "VALID_LR_SCHEDULES")
-    return Schema(blocks, removed, _listed(config, "DEEPSPEED_OPTIMIZERS"), schedulers)
+    optimizers = _listed(config, "DEEPSPEED_OPTIMIZERS")
+    lists = {"its removed keys": removed, "its optimizers": optimizers, "its schedulers": schedulers}
+    unreadable = [block for block in _BLOCKS if block not in blocks] + [name for name in lists if not lists[name]]
+    return Schema(blocks, removed, optimizers, schedulers, unreadable)

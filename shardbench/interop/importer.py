@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardbench.documents import merge, nest, read_mapping
+from shardbench.backends.registry import BACKENDS
+from shardbench.documents import merge, nest, read_mapping, unflatten
 from shardbench.errors import UserError, closest
 from shardbench.interop import accelerate_import, deepspeed_import
+from shardbench.interop.accelerate_values import note_ignored_key
 from shardbench.interop.account import Account, normalise
 from shardbench.interop.deepspeed_tuning import ZERO
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
+from shardbench.schema.values import as_list
 
 # accelerate's own names for a few of DeepSpeed's keys.
 _INLINE = {
@@ -29,9 +32,9 @@ _LAUNCHER_KEYS = (
     "deepspeed_multinode_launcher",
     "deepspeed_exclusion_filter",
     "deepspeed_inclusion_filter",
-    "deepspeed_moe_layer_cls_names",
 )
 _FILE = "deepspeed_config_file"
+_LEAF_CLASSES = "deepspeed_moe_layer_cls_names"
 
 
 def _find_target(account: Account, name: str) -> Path | None:
@@ -39,9 +42,7 @@ def _find_target(account: Account, name: str) -> Path | None:
     tried = list(dict.fromkeys(Path(os.path.abspath(folder / name)) for folder in (Path(), account.path.parent)))  # noqa: PTH100
     if found := next((path for path in tried if os.path.isfile(path)), None):  # noqa: PTH113
         if found != tried[0]:
-            account.warnings.append(
-                f"{_FILE} was found beside the YAML, but accelerate looks in the working directory only."
-            )
+            account.warn(f"{_FILE} was found beside the YAML, but accelerate looks in the working directory only.")
         return found
     account.is_incomplete = True
     account.reject(
@@ -50,45 +51,64 @@ def _find_target(account: Account, name: str) -> Path | None:
     return None
 
 
-def _read_deepspeed_block(account: Account, block: Mapping[str, Any], precision: Any) -> None:
-    inner, target = Account(account.path, "DeepSpeed"), block.get(_FILE)
+def _read_deepspeed_keys(account: Account, block: Mapping[str, Any], precision: Any) -> Account:
+    """Read the DeepSpeed config that an accelerate file names, or that its own keys stand for."""
+    inner = Account(account.path, "DeepSpeed")
     inline = {name: value for name, value in block.items() if name in _INLINE}
-    if target not in (None, "none"):
-        if file := _find_target(account, str(target)):
-            account.note(f"deepspeed_config.{_FILE}", "applied", str(file))
-            deepspeed_import.read(inner, normalise(read_mapping(file)))
-            account.keys |= {f"{file.name}: {key}": fate for key, fate in inner.keys.items()}
-        if clashing := [*inline, *(["mixed_precision"] if precision is not None else [])]:
-            account.warnings.append(
-                f"accelerate refuses {', '.join(clashing)} beside {_FILE}. Here the file's values win."
-            )
+    if block.get(_FILE) in (None, "none"):
+        # These are accelerate's defaults, which differ from DeepSpeed's.
+        config = {f"{ZERO}.stage": 2, "gradient_clipping": "auto"}
+        deepspeed_import.read(inner, unflatten(config | {_INLINE[name]: value for name, value in inline.items()}))
+        for name in inline:
+            if _INLINE[name] in inner.keys:
+                account.keys[f"deepspeed_config.{name}"] = inner.keys[_INLINE[name]]
+        return inner
+    if file := _find_target(account, str(block[_FILE])):
+        account.note(f"deepspeed_config.{_FILE}", "applied", str(file))
+        deepspeed_import.read(inner, normalise(read_mapping(file)))
+        account.keys |= {f"{file.name}: {key}": outcome for key, outcome in inner.keys.items()}
+    if clashing := [*inline, *(["mixed_precision"] if precision is not None else [])]:
+        account.warn(f"accelerate refuses {', '.join(clashing)} beside {_FILE}. Here the file's values win.")
+    return inner
+
+
+def _read_leaf_classes(account: Account, key: str, names: Any) -> None:
+    classes = as_list(names)
+    if not isinstance(classes, list) or not classes:
+        account.note(key, "inert", "empty")
+    elif account.settings.get("stage", 3) != 3:
+        account.note(key, "inert", "leaf modules matter only at stage 3")
     else:
-        config: dict[str, Any] = {ZERO: {"stage": 2}}
-        for name, value in inline.items():
-            config = merge(config, nest(_INLINE[name], value))
-        deepspeed_import.read(inner, config)
-        account.keys |= {
-            f"deepspeed_config.{name}": inner.keys[_INLINE[name]] for name in inline if _INLINE[name] in inner.keys
-        }
-    for name, value in block.items():
-        key = f"deepspeed_config.{name}"
-        if name == "zero3_init_flag":
-            account.apply(key, init="deferred" if value is True else "eager")
-        elif name in _LAUNCHER_KEYS or (name in _INLINE and target):
-            account.note(
-                key, "inert", "the DeepSpeed file decides" if name in _INLINE else "only for accelerate's launcher"
-            )
-        elif name not in (*_INLINE, _FILE):
-            accelerate_import.unknown_key(account, key, name, [*_INLINE, *_LAUNCHER_KEYS, _FILE, "zero3_init_flag"])
+        leaf_module = nest(f"deepspeed.{ZERO}.leaf_module.classes", [str(name) for name in classes])
+        account.settings = merge(account.settings, leaf_module)
+        account.note(key, "applied", "ZeRO-3 gathers each module of these classes as a whole")
+
+
+def _read_deepspeed_block(account: Account, block: Mapping[str, Any], precision: Any) -> None:
+    inner = _read_deepspeed_keys(account, block, precision)
     ranks = account.settings.get("ranks", inner.settings.get("ranks"))
     if ranks != inner.settings.get("ranks", ranks):
         account.errors.append(
             f"train_batch_size needs {inner.settings['ranks']} processes, but num_processes is {ranks}."
         )
     account.settings |= inner.settings
-    account.defaults, account.total_batch = inner.defaults, inner.total_batch
-    account.warnings += inner.warnings
+    account.defaults |= {key: value for key, value in inner.defaults.items() if key not in account.settings}
+    account.total_batch = inner.total_batch
+    account.warnings |= inner.warnings
     account.errors += inner.errors
+    for name, value in block.items():
+        key = f"deepspeed_config.{name}"
+        if name == "zero3_init_flag":
+            account.apply(key, init="deferred" if value is True else "eager")
+        elif name == _LEAF_CLASSES:
+            _read_leaf_classes(account, key, value)
+        elif name in _LAUNCHER_KEYS:
+            account.note(key, "inert", "only for accelerate's launcher")
+        elif name in _INLINE and block.get(_FILE) not in (None, "none"):
+            account.note(key, "inert", "the DeepSpeed file decides")
+        elif name not in (*_INLINE, _FILE):
+            known = [*_INLINE, *_LAUNCHER_KEYS, _FILE, _LEAF_CLASSES, "zero3_init_flag"]
+            note_ignored_key(account, key, name, known)
 
 
 def _resembles(config: Mapping[str, Any], known: set[str]) -> int:
@@ -109,14 +129,14 @@ def read(path: Path) -> Account:
         deepspeed_import.read(account, config)
     else:
         accelerate_import.read(account, config)
-        if account.backend == "ds":
-            block = config.get("deepspeed_config")
-            _read_deepspeed_block(account, block if isinstance(block, dict) else {}, config.get("mixed_precision"))
+        if account.backend and BACKENDS[account.backend].uses_deepspeed_config:
+            block = accelerate_import.block_of(config, "deepspeed_config")
+            _read_deepspeed_block(account, block, config.get("mixed_precision"))
     try:
         validate(Scenario, {"model": "any"} | account.settings)
     except UserError as error:
         account.errors.append(str(error))
-        for key, (fate, detail) in account.keys.items():
-            if fate == "applied" and f"{detail.partition('=')[0]} cannot be" in str(error):
+        for key, (outcome, detail) in account.keys.items():
+            if outcome == "applied" and f"{detail.partition('=')[0]} cannot be" in str(error):
                 account.note(key, "rejected", detail)
     return account

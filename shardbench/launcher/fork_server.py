@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from shardbench.errors import UserError
+from shardbench.schema.gpu import VisibleGpu
 
 POLL_SECONDS = 0.02
-# Importing these is most of a short run, and none of them touches the CUDA driver.
+# Importing these is most of a short run. They touch the CUDA driver only through some optional packages.
 _PRELOADED = ("shardbench.worker.rank", "shardbench.worker.queries", "torch._dynamo", "transformers.modeling_utils")
 
 
-class ServerLost(Exception):
-    pass
+class ServerLost(UserError):
+    """The fork server has ended. A launch records this as its outcome; anywhere else the user is told."""
 
 
 def loopback_variables(rank: int, ranks: int) -> dict[str, str]:
@@ -47,19 +48,15 @@ class ForkServer:
         if sys.platform != "linux":
             raise UserError("shardbench runs models on Linux only. Stored results can be read anywhere.")
         self._modules = [*_PRELOADED, *preload]
+        self._variables: dict[str, str] = {}
         self._exit_codes: dict[int, int] = {}
-        self.devices: list[dict[str, Any]] | None = None
-        # Used when torchrun or srun has started the run (cluster.py): its ranks in all and per node, a folder that
-        # all of them see, where the result is, and the ranks whose node has gone.
-        self.cluster: tuple[int, int] | None = None
-        self.meeting_place: Path | None = None
-        self.result_folder: Path | None = None
-        self.lost_ranks: set[int] = set()
+        self._devices: list[VisibleGpu] | None = None
+        # This turns false if an import starts CUDA, after which each child imports what it needs by itself.
+        self.can_preload = True
         self._start()
 
     def _start(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="shardbench-"))
-        self._variables: dict[str, str] = {}
         # This package's parent comes first, so that the worker is the same code even in a bare checkout.
         python_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
         if Path(python_path[0]).name in ("site-packages", "dist-packages"):
@@ -76,9 +73,10 @@ class ForkServer:
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
+        preloaded = self._modules if self.can_preload else ["torch"]
         with (self.scratch / "server.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardbench.worker", str(self.scratch), *self._modules],
+                [sys.executable, "-P", "-m", "shardbench.worker", str(self.scratch), *preloaded],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -95,24 +93,37 @@ class ForkServer:
                 self._process.stdin.flush()
             reply = self._process.stdout.readline()
         except KeyboardInterrupt:
-            self._stop()  # its reply would be taken for the next one
+            # The reply that is still to come would be taken for the answer to the next request.
+            self.close()
             raise
         if reply:
             return json.loads(reply)
-        raise ServerLost(f"The process that starts the ranks ended with code {self._process.wait()}.")
+        raise ServerLost(
+            f"The process that starts the ranks ended with code {self._process.wait()}. "
+            "Check the free memory, and run `shardbench doctor` to check the installation."
+        )
 
-    def _revive(self) -> None:
+    def _preload(self, modules: Sequence[str]) -> None:
         if self._process.poll() is not None:
-            self._stop()
-            self._start()
+            self._restart()
+        has_started_cuda = self._ask("preload", modules=modules if self.can_preload else [], variables=self._variables)
+        if has_started_cuda and self.can_preload:
+            # No forked child could use CUDA now. transformers imports torchao and Transformer Engine if they are
+            # installed, and some of their releases start it.
+            self.can_preload = False
+            self._restart()
+            self._ask("preload", modules=[], variables=self._variables)
 
-    def prepare(self, modules: Iterable[str], variables: Mapping[str, str]) -> None:
+    def _restart(self) -> None:
+        self.close()
+        self._start()
+
+    def prepare(self, modules: Sequence[str], variables: Mapping[str, str]) -> None:
         """Import more. Libraries read some variables once, at import, so other variables need a new server."""
         if self._variables not in ({}, variables):
-            self._stop()
-        self._revive()
+            self._restart()
         self._variables = dict(variables)
-        self._ask("preload", modules=list(modules), variables=self._variables)
+        self._preload(modules)
 
     def remove_on_exit(self, folder: Path) -> None:
         """The server outlives a launcher that is killed, so it is the one to clean up."""
@@ -129,7 +140,8 @@ class ForkServer:
 
     def signal(self, pids: Sequence[int], number: int) -> None:
         for pid, code in zip(pids, self.exit_codes(pids), strict=True):
-            if code is None:  # not reaped, so the number is still this child's
+            # A child that has not been reaped still owns its process number.
+            if code is None:
                 os.kill(pid, number)
 
     def end(self, pids: Sequence[int]) -> None:
@@ -145,18 +157,15 @@ class ForkServer:
 
     def call(self, task: str, ranks: int = 1, timeout: float = math.inf, **arguments: Any) -> Any:
         """Run a task of worker/queries.py in children, and return the first one's answer."""
-        self._revive()
-        folder, deadline = Path(tempfile.mkdtemp(dir=self.scratch)), time.monotonic() + timeout
-        log, arguments = folder / "log", {"task": task, "folder": str(folder), **arguments}
-        try:
-            pids = [
-                self.spawn("queries:main", arguments, log, loopback_variables(rank, ranks)) for rank in range(ranks)
-            ]
-            while None in (codes := self.exit_codes(pids)) and not any(codes) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS / 2)
-            self.end(pids)
-        except ServerLost as error:
-            raise UserError(f"{error} Run `shardbench doctor` to check the installation.") from None
+        self._preload([])
+        deadline = time.monotonic() + timeout
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        log = folder / "log"
+        arguments = {"task": task, "folder": str(folder), **arguments}
+        pids = [self.spawn("queries:main", arguments, log, loopback_variables(rank, ranks)) for rank in range(ranks)]
+        while None in (codes := self.exit_codes(pids)) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 2)
+        self.end(pids)
         if set(codes) != {0}:
             last = log.read_text(errors="replace").strip().rpartition("\n")[2]
             cause = f"ended with code {next(filter(None, codes))}" if any(codes) else f"took over {timeout:.0f} s"
@@ -166,10 +175,12 @@ class ForkServer:
             raise UserError(reply["error"])
         return reply["value"]
 
-    def close(self) -> None:
-        self._stop()
+    def devices(self) -> list[VisibleGpu]:
+        if self._devices is None:
+            self._devices = [VisibleGpu(**device) for device in self.call("devices")]
+        return self._devices
 
-    def _stop(self) -> None:
+    def close(self) -> None:
         self._process.terminate()
         try:
             self._process.communicate(timeout=30)

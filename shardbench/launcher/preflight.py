@@ -1,129 +1,95 @@
-"""From cases on paper to jobs: look at the GPUs and the models, choose the mode, and preload."""
+"""From drafts to jobs: look at the GPUs and the models, choose the mode, and preload the libraries."""
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from shardbench.analysis import regression
 from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
-from shardbench.hardware import host
 from shardbench.launcher import disk, launch
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.launcher.progress import Display
-from shardbench.planning import expansion, modes
+from shardbench.launcher.protocol import ClusterSize, Launcher
+from shardbench.planning import modes
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Origin
 from shardbench.planning.resolve import resolve
 from shardbench.schema.job import INSPECTED_STEPS, Job, ModelFacts
-from shardbench.schema.modes import Mode
-from shardbench.schema.record import METHOD, Run
-
-# The keys that decide a model's facts.
-_MODEL_KEYS = {"model", "model_args", "trust_remote_code", "seq_len", "block_class", "lora"}
+from shardbench.schema.keys import Affects
+from shardbench.schema.modes import MODES, Mode
+from shardbench.schema.scenario import Options, scenario_keys
 
 
-def devices(server: ForkServer) -> list[dict[str, Any]]:
-    if server.devices is None:
-        server.devices = server.call("devices")
-    return server.devices
+class Models(NamedTuple):
+    facts: list[ModelFacts]
+    # What building the models imported, for the fork server to preload.
+    modules: list[str]
 
 
-def _distinct(drafts: Sequence[expansion.Draft], keys: set[str]) -> list[str]:
-    return [json.dumps(draft.scenario.model_dump(include=keys)) for draft in drafts]
+def _model_settings(options: Options) -> str:
+    """The settings that decide a model's facts, as text, so that cases with one model ask about it once."""
+    return options.model_dump_json(include=set(scenario_keys(Affects.MODEL)))
 
 
-def _survey(server: ForkServer, drafts: Sequence[expansion.Draft]) -> tuple[list[ModelFacts], list[str]]:
-    questions = _distinct(drafts, _MODEL_KEYS)
-    unique = list(dict.fromkeys(questions))
-    answer = server.call("describe_models", options=list(map(json.loads, unique)))
-    facts = dict(zip(unique, map(ModelFacts.model_validate, answer["facts"]), strict=True))
-    return [facts[question] for question in questions], answer["modules"]
+def describe_models(server: ForkServer, cases: Sequence[Options]) -> Models:
+    settings = [_model_settings(options) for options in cases]
+    distinct = list(dict.fromkeys(settings))
+    answer = server.call("describe_models", options=list(map(json.loads, distinct)))
+    facts = dict(zip(distinct, map(ModelFacts.model_validate, answer["facts"]), strict=True))
+    return Models([facts[each] for each in settings], answer["modules"])
 
 
-def _on_cluster(drafts: Sequence[expansion.Draft], ranks: int, per_node: int, gpus: int) -> list[expansion.Draft]:
-    if 0 < gpus < per_node:
+def _on_cluster(drafts: Sequence[Draft], size: ClusterSize, gpu_count: int) -> list[Draft]:
+    if 0 < gpu_count < size.ranks_per_node:
         raise UserError(
-            f"{per_node} ranks share a node that shows {gpus} GPUs. Start one rank a GPU, and let each see all of them."
+            f"{size.ranks_per_node} ranks share a node that shows {gpu_count} GPUs. "
+            "Start one rank a GPU, and let each see all of them."
         )
-    if (most := max(draft.scenario.ranks or 0 for draft in drafts)) > ranks:
-        raise UserError(
-            f"The run asks for {most} ranks, but {ranks} were started. Start more, or give --ranks {ranks}."
-        )
-    return [
-        draft._replace(
-            scenario=draft.scenario.model_copy(
-                update={"ranks": draft.scenario.ranks or ranks, "ranks_per_node": per_node}
+    placed = []
+    for draft in drafts:
+        ranks = draft.scenario.ranks or size.world_size
+        if ranks > size.world_size:
+            raise UserError(
+                f"The run asks for {ranks} ranks, but {size.world_size} were started. "
+                f"Start more, or give --ranks {size.world_size}."
             )
-        )
-        for draft in drafts
-    ]
+        placed.append(draft.with_layer(Origin.COMMAND_LINE, {"ranks": ranks, "ranks_per_node": size.ranks_per_node}))
+    return placed
 
 
-def jobs(
-    server: ForkServer,
-    drafts: Sequence[expansion.Draft],
-    mode: Mode | None,
-    gpu_memory: int | None,
-    out: Path,
-    display: Display,
-) -> list[Job]:
-    gpus = len(devices(server))
-    if server.cluster and mode not in ("predicted", "emulated"):
-        drafts, mode, gpus = (
-            _on_cluster(drafts, *server.cluster, gpus),
-            mode or ("gpu" if gpus else "cpu"),
-            gpus and server.cluster[0],
-        )
+def fetch_weights(server: ForkServer, jobs: Sequence[Job], display: Display) -> None:
+    pretrained = [job for job in jobs if job.weights == "pretrained" and job.mode_info.is_measured]
+    for settings in dict.fromkeys(map(_model_settings, pretrained)):
+        display.update(0, "fetching the weights")
+        server.call("fetch_weights", options=json.loads(settings))
+
+
+def make_jobs(launcher: Launcher, drafts: Sequence[Draft], mode: Mode | None, out: Path, display: Display) -> list[Job]:
+    """A mode of None means auto."""
+    visible = launcher.server.devices()
+    if (size := launcher.cluster_size) and (mode is None or MODES[mode].runs_every_rank):
+        drafts = _on_cluster(drafts, size, len(visible))
+        mode = mode or ("gpu" if visible else "cpu")
+        # Every rank of a cluster brings its own GPU, and we take those to be like this node's.
+        visible = visible[:1] * size.world_size
     if mode:
-        modes.require(mode, drafts, gpus)
-    facts, modules = _survey(server, drafts)
+        modes.require(mode, drafts, visible)
+    models = describe_models(launcher.server, [draft.scenario for draft in drafts])
     if mode is None:
-        mode, reason = modes.choose(drafts, facts, gpus, gpu_memory is not None)
+        mode, reason = modes.choose(drafts, models.facts, visible)
         display.notice(f"Mode {mode}: {reason}.")
-    if mode == "cpu" and gpu_memory:
-        raise UserError("--gpu-memory means nothing in cpu mode. Leave it out, or use --mode predicted.")
-    if mode != "predicted":
-        if any(draft.scenario.warmup < INSPECTED_STEPS for draft in drafts):
-            display.notice(f"warmup is raised to {INSPECTED_STEPS}: those steps are inspected, and cannot be timed.")
-        pretrained = [draft for draft in drafts if draft.scenario.weights == "pretrained"]
-        for question in dict.fromkeys(_distinct(pretrained, _MODEL_KEYS)):
-            display.update(0, "fetching the weights")
-            server.call("fetch_weights", options=json.loads(question))
-    resolved = [
-        resolve(draft, model, mode, modes.ranks_for(draft, mode, gpus), gpu_memory)
-        for draft, model in zip(drafts, facts, strict=True)
+    if MODES[mode].is_measured and any(draft.scenario.warmup < INSPECTED_STEPS for draft in drafts):
+        display.notice(f"warmup is raised to {INSPECTED_STEPS}: those steps are inspected, and cannot be timed.")
+    jobs = [
+        resolve(draft, facts, mode, modes.ranks_for(draft, mode, len(visible)))
+        for draft, facts in zip(drafts, models.facts, strict=True)
     ]
-    runnable = [job for job in resolved if not why_unsupported(job)]
+    fetch_weights(launcher.server, jobs, display)
+    runnable = [job for job in jobs if not why_unsupported(job)]
     for job in runnable:
         disk.require_room(job, out)
-    launch.prepare(server, mode, runnable, modules)
-    return resolved
-
-
-def _has_model_changed(server: ForkServer, job: Job, since: datetime) -> bool:
-    source = Path(str(job.model).rpartition(":")[0] or str(job.model))
-    files = [source, *source.glob("*")] if isinstance(job.model, str) and source.is_absolute() else []
-    if any(file.is_file() and file.stat().st_mtime > since.timestamp() for file in files):
-        return True
-    [facts] = server.call("describe_models", options=[job.model_dump(include=_MODEL_KEYS)])["facts"]
-    return facts["parameters"] != job.facts.parameters
-
-
-def again(server: ForkServer, run: Run, jobs: Sequence[Job]) -> None:
-    """Prepare to go on with a stored run, on the machine and the libraries that began it."""
-    now = host.describe(host.used_devices(devices(server), jobs))
-    before, after = (
-        {**each.packages, **each.variables, "cpu": each.cpu, "GPUs": [device.name for device in each.devices]}
-        for each in (run.environment, now)
-    )
-    if changed := regression.changes(before | {"method": run.method}, after | {"method": METHOD}):
-        raise UserError(
-            f"Since that run began, {'; '.join(changed)}. Its launches would not be comparable, so run it afresh."
-        )
-    if any(rank.node for case in run.cases for found in case.launches for rank in found.ranks):
-        raise UserError("That run used several nodes, and cannot be resumed on one. Run its missing cases afresh.")
-    for job in {job.model_dump_json(include=_MODEL_KEYS): job for job in jobs}.values():
-        if _has_model_changed(server, job, datetime.fromisoformat(run.started)):
-            raise UserError(f"The model {job.facts.name} has changed since that run began. Run it afresh.")
-    launch.prepare(server, jobs[0].mode, [job for job in jobs if not why_unsupported(job)], [])
+    launch.preload(launcher, mode, runnable, models.modules)
+    if not launcher.server.can_preload:
+        display.notice("A library starts CUDA when it is imported, so each launch imports afresh, which is slower.")
+    return jobs

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardbench.documents import read_mapping
 from shardbench.errors import UserError, closest
+from shardbench.hardware.gpus import is_gpu_file
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -15,11 +16,13 @@ class Entry(NamedTuple):
     name: str
     origin: str
     settings: dict[str, Any]
+    is_builtin: bool = False
 
 
 def builtin_directory() -> Path:
     package = Path(__file__).parent.parent
-    bundled = package / "_scenarios"  # absent in a checkout
+    # A wheel has the scenarios inside the package, and a checkout has them beside it.
+    bundled = package / "_scenarios"
     return bundled if bundled.is_dir() else package.parent / "scenarios"
 
 
@@ -44,11 +47,13 @@ def is_builtin(file: Path) -> bool:
 
 
 def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make a relative model path mean the same from any working directory."""
+    """Make a relative path to a model or a GPU file mean the same from any working directory."""
     if isinstance(cases := settings.get("cases"), dict):
         settings = settings | {
             "cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}
         }
+    if isinstance(gpu := settings.get("gpu"), str) and is_gpu_file(gpu) and "\0" not in gpu:
+        settings = settings | {"gpu": str((folder / gpu).expanduser().absolute())}
     model = settings.get("model")
     if not isinstance(model, str) or not model or "\0" in model:
         return settings
@@ -60,7 +65,7 @@ def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _read(file: Path) -> Entry:
     origin = "built in" if is_builtin(file) else f"from {file}"
-    return Entry(file.stem, origin, anchor(read_mapping(file), file.parent))
+    return Entry(file.stem, origin, anchor(read_mapping(file), file.parent), is_builtin(file))
 
 
 def find(scenario: str | os.PathLike[str]) -> Entry:

@@ -1,17 +1,19 @@
-"""Users' config files as cases."""
+"""Turn users' DeepSpeed and accelerate files into cases."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardbench.documents import flatten, merge, nest
+from shardbench.backends.registry import BACKENDS
+from shardbench.documents import flatten, unflatten
 from shardbench.errors import UserError
 from shardbench.interop import importer
 from shardbench.interop.account import Account
-from shardbench.planning.expansion import Variant
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Layer, Origin
 
 _LISTED = 8
-# Raw DeepSpeed keys that would otherwise outlast a scenario key given on the command line.
+# Raw DeepSpeed keys are merged last, so these would win over a scenario key that is given on the command line.
 _YIELDS_TO = {
     "offload": ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"),
     "optimizer": ("optimizer.",),
@@ -24,39 +26,54 @@ def _listing(keys: Sequence[str]) -> str:
     return ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else "")
 
 
-def _raw_keys(account: Account, overridden: Collection[str]) -> dict[str, Any]:
+def _file_settings(account: Account, overridden: Collection[str]) -> dict[str, Any]:
     yielding = tuple(prefix for key in overridden for prefix in _YIELDS_TO.get(key, ()))
-    raw: dict[str, Any] = {}
-    for key, value in flatten(account.settings.get("deepspeed", {})).items():
-        if not key.startswith(yielding):
-            raw = merge(raw, nest(key, value))
-    return raw
+    raw_keys = flatten(account.settings.get("deepspeed", {}))
+    kept = unflatten({key: value for key, value in raw_keys.items() if not key.startswith(yielding)})
+    settings = account.settings | {"backends": [account.backend], "tuning": "library", "deepspeed": kept}
+    if "optimizer" in overridden:
+        settings.pop("optimizer_kernel", None)
+    return settings
 
 
-def _equivalent(account: Account, own: Variant, backend: str) -> Variant:
+def _equivalent(own: Draft, backend: str) -> Draft:
     """The file's scenario keys on another backend, which otherwise keeps its library's defaults."""
-    settings = {key: value for key, value in own.settings.items() if key not in ("deepspeed", "fsdp")}
+    library_layer, scenario_layer, file_layer = own.layers
+    defaults = dict(library_layer.settings)
+    if BACKENDS[backend].distributed_type is None:
+        defaults.pop("driver", None)
+    settings = {key: value for key, value in file_layer.settings.items() if key not in ("deepspeed", "fsdp")}
+    settings["backends"] = [backend]
     if settings.get("optimizer_kernel") == "deepspeed":
         settings["optimizer_kernel"] = "fused"
-    lost = [
-        key.removeprefix("zero_optimization.")
-        for key in flatten(own.settings.get("deepspeed", {}))
-        if key != "optimizer.params.lr"
-    ]
-    lost += [
-        f"fsdp_{key}"
-        for key in account.settings.get("fsdp", ())
-        if f"fsdp_config.fsdp_{key}" in account.with_fate("applied")
-    ]
-    notes = [f"No equivalent of {_listing(lost)}."] if lost else []
-    return own._replace(
-        name=f"{backend} like {own.name}", settings=settings | {"backends": [backend]}, notes=(*own.notes, *notes)
+    assert own.account
+    raw_keys = flatten(file_layer.settings["deepspeed"])
+    lost = [key.removeprefix("zero_optimization.") for key in raw_keys if key != "optimizer.params.lr"]
+    for key in file_layer.settings.get("fsdp", ()):
+        if f"fsdp_config.fsdp_{key}" in own.account.with_outcome("applied"):
+            lost.append(f"fsdp_{key}")
+    notes = (*own.notes, f"No equivalent of {_listing(lost)}.") if lost else own.notes
+    layers = (Layer(Origin.LIBRARY, defaults), scenario_layer, Layer(Origin.CONFIG_FILE, settings))
+    return Draft(f"{backend} like {own.name}", backend, layers, account=own.account, notes=notes)
+
+
+def from_account(account: Account, name: str, scenario: Layer, overridden: Collection[str] = ()) -> Draft:
+    assert account.backend
+    layers = (
+        Layer(Origin.LIBRARY, account.defaults),
+        scenario,
+        Layer(Origin.CONFIG_FILE, _file_settings(account, overridden)),
     )
+    unused = account.with_outcome("no equivalent") + account.with_outcome("misspelt")
+    notes = (f"Run without {_listing(unused)}; `shardbench inspect` says why.",) if unused else ()
+    return Draft(name, account.backend, layers, account=account, notes=notes)
 
 
-def variants(paths: Sequence[Path], backends: Sequence[str], overridden: Collection[str]) -> list[Variant]:
+def from_files(
+    paths: Sequence[Path], scenario: Layer, backends: Sequence[str], overridden: Collection[str]
+) -> list[Draft]:
     """Each file on its own backend, and its nearest equivalent on each of `backends`."""
-    found = []
+    drafts = []
     names = [path.name for path in paths]
     for path in paths:
         account = importer.read(path)
@@ -64,16 +81,6 @@ def variants(paths: Sequence[Path], backends: Sequence[str], overridden: Collect
             raise UserError(
                 f"{path} cannot be run. {' '.join(account.errors[:4])} `shardbench inspect {path}` explains each key."
             )
-        settings = account.settings | {
-            "backends": [account.backend],
-            "tuning": "library",
-            "deepspeed": _raw_keys(account, overridden),
-        }
-        if "optimizer" in overridden:
-            settings.pop("optimizer_kernel", None)
-        unused = account.with_fate("no equivalent")
-        notes = (f"Run without {_listing(unused)}; `shardbench inspect` says why.",) if unused else ()
-        total = account.total_batch if account.total_batch and account.total_batch[1] not in overridden else None
-        own = Variant(path.name if names.count(path.name) == 1 else str(path), settings, account.defaults, total, notes)
-        found += [own, *(_equivalent(account, own, backend) for backend in backends if backend != account.backend)]
-    return found
+        own = from_account(account, path.name if names.count(path.name) == 1 else str(path), scenario, overridden)
+        drafts += [own, *(_equivalent(own, backend) for backend in backends if backend != account.backend)]
+    return drafts

@@ -1,120 +1,133 @@
-"""Turn a scenario and the command line into the cases to run."""
+"""Turn a scenario, config files and the command line into the cases to run."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardbench.backends.registry import require_backends
-from shardbench.documents import merge, nest, show
+from shardbench.documents import flatten, merge, plain, show, unflatten
 from shardbench.errors import UserError, closest
+from shardbench.hardware import gpus
 from shardbench.interop.deepspeed_import import TOP_LEVEL_KEYS
-from shardbench.planning import catalog
+from shardbench.planning import catalog, config_cases
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Layer, Origin, combine
+from shardbench.redact import PLACEHOLDER, redact
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
 
 MAX_CASES = 1000
+_RUN_OPTIONS = ("mode", "repeats", "timeout", "out")
 
 
-class Variant(NamedTuple):
-    """One of a scenario's named cases, or an imported file."""
-
-    name: str | None
-    settings: Mapping[str, Any]
-    # What applies where the scenario too is silent.
-    defaults: Mapping[str, Any] = {}
-    # Rows per step over all ranks, with the key that gives way to reach them.
-    total_batch: tuple[int, str] | None = None
-    notes: tuple[str, ...] = ()
-
-
-class Draft(NamedTuple):
-    """A case whose mode and model are not looked at yet."""
-
-    name: str
-    backend: str
-    scenario: Scenario
-    varied: dict[str, Any]
-    variant: Variant
-
-
-def override(settings: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
-    model = update.get("model")
-    if isinstance(model, str) or (isinstance(model, dict) and "model_type" in model):
-        # Another model replaces the old one: their keys must not mix.
-        settings = {key: value for key, value in settings.items() if key not in ("model", "model_args")}
-    elif isinstance(model, dict) and isinstance(settings.get("model"), str):
-        raise UserError(
-            f"model.{next(iter(model), 'KEY')} cannot be set on '{settings['model']}', which is not an inline config. "
-            "Write the architecture in the scenario, as `shardbench list`'s built-ins do."
-        )
-    return merge(settings, catalog.anchor(dict(update), Path()))
-
-
-def _named_cases(base: Mapping[str, Any]) -> list[Variant]:
-    cases = base.get("cases")
+def _named_cases(entry: catalog.Entry, base: Layer) -> list[Draft]:
+    cases = entry.settings.get("cases")
     if cases is None:
-        return [Variant(None, {})]
+        return [Draft("", "", (base,))]
     if not isinstance(cases, dict) or not cases or not all(isinstance(own, dict) for own in cases.values()):
         raise UserError("cases must map each case's name to its own settings, such as 'one unit: {wrap: root}'.")
-    return [Variant(name, own) for name, own in cases.items()]
+    return [Draft(name, "", (base, Layer(base.origin, own, is_case=True))) for name, own in cases.items()]
 
 
 def _combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     for key, values in vary.items():
-        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+        if not isinstance(values, list) or not values:
             raise UserError(f"Give a list of values to vary {key} over.")
     if math.prod(map(len, vary.values())) > MAX_CASES:
         raise UserError(f"--vary makes more than {MAX_CASES} combinations. Vary fewer keys or values.")
     return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
 
 
-def _drafts(
-    base: Mapping[str, Any], variant: Variant, settings: Mapping[str, Any], varied: dict[str, Any]
-) -> list[Draft]:
-    own = override({**variant.defaults, **base}, variant.settings)
-    merged = override(own, settings)
-    for key, value in varied.items():
-        merged = override(merged, nest(key, value))
-    if flag := next((key for key in ("mode", "repeats", "timeout", "out") if key in merged), None):
-        raise UserError(f"{flag} belongs to a whole run, and is no scenario key. Give it as --{flag}.")
-    scenario = validate(Scenario, merged)
-    for key in scenario.deepspeed.keys() - TOP_LEVEL_KEYS:
+def _refuse_conflicts(settings: Mapping[str, Any], varied: Mapping[str, Any]) -> None:
+    """One of the two values would be dropped, and the user could not tell which."""
+    for varied_key, given_key in itertools.product(flatten(varied), flatten(settings)):
+        if f"{varied_key}.".startswith(f"{given_key}.") or f"{given_key}.".startswith(f"{varied_key}."):
+            raise UserError(f"{varied_key} is both given and varied. Give all of its values in one place.")
+
+
+def _check(draft: Draft) -> None:
+    settings = combine(draft.layers)
+    for key in _RUN_OPTIONS:
+        if key in settings:
+            raise UserError(f"{key} belongs to a whole run, and is no scenario key. Give it as --{key}.")
+    for key, value in flatten(settings).items():
+        if key != "description" and PLACEHOLDER.search(show(value)):
+            raise UserError(f"{key} holds the placeholder of a redacted secret. Give its real value with --set {key}=.")
+    for key in draft.scenario.deepspeed.keys() - TOP_LEVEL_KEYS:
         if match := closest(key, TOP_LEVEL_KEYS):
             raise UserError(f"DeepSpeed would ignore the key '{key}'. Did you mean '{match}'?")
-    require_backends(scenario.backends)
-    # Plain keys are shown as they were understood, so that BF16 and bf16 name one case.
-    plain_keys = {
-        key for key, value in varied.items() if not isinstance(value, dict) and key not in ("model", "gpu_memory")
-    }
-    varied = varied | scenario.model_dump(include=plain_keys)
-    suffix = "".join(f" {key}={show(value)}" for key, value in varied.items() if key != "backends")
-    backends = list(dict.fromkeys(scenario.backends))
-    if "backends" in variant.settings:
+    require_backends(draft.scenario.backends)
+    if draft.scenario.gpu:
+        gpus.resolve_gpu(draft.scenario.gpu)
+
+
+def _shown_values(draft: Draft, varied: Mapping[str, Any], vary: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for key, value in varied.items():
+        number = vary[key].index(value) + 1
+        if key in Scenario.model_fields and key not in ("model", "gpu_memory") and not isinstance(value, dict):
+            # A plain key is shown as it was understood, so that BF16 and bf16 name one case.
+            value = draft.scenario.model_dump(include={key})[key]
+        shown |= redact({key: value}, placeholder=f"[redacted {number}]")
+    return shown
+
+
+def _on_each_backend(case: Draft, draft: Draft) -> list[Draft]:
+    """`case` is a named case or a config file, and `draft` is that with the command line applied."""
+    suffix = "".join(f" {key}={show(value)}" for key, value in draft.varied.items() if key != "backends")
+    backends = list(dict.fromkeys(draft.scenario.backends))
+    if case.name and "backends" in case.layers[-1].settings:
         # A case that names its backends is about them, so --backends selects among cases instead of changing one.
-        named = require_backends(validate(Scenario, own).backends)
+        named = backends_in(case.layers[-1].settings)
         backends = [backend for backend in named if backend in backends]
         if len(named) == 1:
-            return [Draft(f"{variant.name}{suffix}", backend, scenario, varied, variant) for backend in backends]
-    label = f" {variant.name}" if variant.name else ""
-    return [Draft(backend + label + suffix, backend, scenario, varied, variant) for backend in backends]
+            return [replace(draft, name=case.name + suffix, backend=backend) for backend in backends]
+    label = f" {case.name}" if case.name else ""
+    return [replace(draft, name=backend + label + suffix, backend=backend) for backend in backends]
+
+
+def backends_in(settings: Mapping[str, Any]) -> list[str]:
+    """The backends that some settings ask for, or else the default ones."""
+    chosen = {key: value for key, value in settings.items() if key == "backends"}
+    return require_backends(validate(Scenario, {"model": "any", **chosen}).backends)
 
 
 def expand(
-    base: Mapping[str, Any],
+    entry: catalog.Entry,
     settings: Mapping[str, Any],
-    vary: Mapping[str, Sequence[Any]],
-    imported: Sequence[Variant] = (),
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    config_files: Sequence[Path] = (),
 ) -> list[Draft]:
-    """Later sources win: the scenario, a named case or an imported file, the command line, then the varied keys."""
-    if "backends" in vary and "backends" in settings:
-        raise UserError("The backends are both given and varied. List them all in --backends.")
-    variants, combinations = imported or _named_cases(base), _combinations(vary)
-    base = {key: value for key, value in base.items() if key != "cases"}
+    """Later sources win: the scenario, then a named case or a config file, then the command line."""
+    if not isinstance(vary, Mapping | None):
+        raise UserError("vary maps each key to its values, such as {'stage': [1, 3]}.")
+    settings = catalog.anchor(plain(dict(settings), "the settings"), Path())
+    vary = plain(dict(vary or {}), "vary")
+    origin = Origin.BUILT_IN if entry.is_builtin else Origin.SCENARIO
+    base = Layer(origin, {key: value for key, value in entry.settings.items() if key != "cases"})
+    combinations = _combinations(vary)
+    for varied in combinations:
+        _refuse_conflicts(settings, varied)
+    if config_files:
+        # The backends that are asked for come on top of each file's own.
+        others = backends_in(settings) if "backends" in settings else []
+        settings = {key: value for key, value in settings.items() if key != "backends"}
+        cases = config_cases.from_files(config_files, base, others, overridden={*settings, *vary})
+        if "cases" in entry.settings:
+            note = "The scenario's own cases are left out, because each --config file is a case."
+            cases = [replace(case, notes=(*case.notes, note)) for case in cases]
+    else:
+        cases = _named_cases(entry, base)
     drafts: dict[str, Draft] = {}
-    for varied, variant in itertools.product(combinations, variants):
-        drafts |= {draft.name: draft for draft in _drafts(base, variant, settings, varied)}
+    for varied, case in itertools.product(combinations, cases):
+        varied_settings = catalog.anchor(unflatten(varied), Path())
+        draft = case.with_layer(Origin.COMMAND_LINE, merge(settings, varied_settings))
+        _check(draft)
+        draft = replace(draft, varied=_shown_values(draft, varied, vary))
+        drafts |= {each.name: each for each in _on_each_backend(case, draft)}
         if len(drafts) > MAX_CASES:
             raise UserError(f"That makes more than {MAX_CASES} cases. Vary fewer keys or values.")
     if not drafts:

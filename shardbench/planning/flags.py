@@ -15,15 +15,19 @@ def _split(assignment: str, flag: str) -> tuple[str, str]:
     return key.strip(), text
 
 
-def command_line_settings(assignments: Sequence[str], backends: str | None, ranks: int | None) -> dict[str, Any]:
+def command_line_settings(assignments: Sequence[str], **options: Any) -> dict[str, Any]:
+    """`options` are the values of flags that stand for one scenario key each, such as --ranks."""
     settings: dict[str, Any] = {}
     for assignment in assignments:
         key, text = _split(assignment, "--set")
         settings = merge(settings, nest(key, parse(text, f"--set {key}")))
-    # Checked here, because a key such as `mode` would otherwise pass as one of `run`'s own arguments.
+    # This is checked here, because a key such as `mode` would otherwise pass as one of `run`'s own arguments.
     for key in settings.keys() - Scenario.model_fields.keys():
         raise UserError(f"Unknown key '{key}'. {suggest(key, Scenario.model_fields)}")
-    return settings | {key: value for key, value in (("backends", backends), ("ranks", ranks)) if value is not None}
+    for key, value in options.items():
+        if value is not None and settings.setdefault(key, value) != value:
+            raise UserError(f"--{key.replace('_', '-')} and --set {key} give different values. Keep one of them.")
+    return settings
 
 
 def parse_variations(assignments: Sequence[str]) -> dict[str, list[Any]]:

@@ -5,14 +5,19 @@ from typing import get_args
 
 import psutil
 
+from shardbench.backends.registry import BACKENDS
 from shardbench.errors import UserError, suggest
-from shardbench.hardware.host import usable_cores
-from shardbench.planning.expansion import Draft
+from shardbench.hardware import gpus, host
+from shardbench.hardware.capacity import is_large_enough
+from shardbench.planning import target_gpu
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Origin
+from shardbench.schema.gpu import VisibleGpu
 from shardbench.schema.job import ModelFacts
 from shardbench.schema.modes import MODES, Mode
 from shardbench.units import GIB, format_bytes, format_count, plural
 
-# Rough sizes. They only choose between cpu and predicted, and never reach a result.
+# These rough sizes only choose between cpu and predicted, and never reach a result.
 _FLOPS_PER_CORE = 50e9
 _MAX_CPU_LAUNCH_SECONDS = 300
 _PROCESS_BYTES = GIB // 2
@@ -20,59 +25,96 @@ _PROCESS_BYTES = GIB // 2
 
 def parse(name: str) -> Mode | None:
     """None stands for auto."""
+    word = str(name).strip().lower()
     for mode in get_args(Mode):
-        if mode == name.strip().lower():
+        if mode == word:
             return mode
-    if name.strip().lower() != "auto":
+    if word != "auto":
         raise UserError(f"There is no mode '{name}'. {suggest(name, ['auto', *MODES])}")
     return None
 
 
-def ranks_for(draft: Draft, mode: Mode, gpus: int) -> int:
-    if draft.backend == "device-map":
+def ranks_for(draft: Draft, mode: Mode, gpu_count: int) -> int:
+    if BACKENDS[draft.backend].uses_device_map:
         return 1
     if draft.scenario.ranks:
         return draft.scenario.ranks
-    return gpus if gpus >= 2 else 2 if mode == "cpu" else 8
+    if gpu_count >= 2:
+        return gpu_count
+    return 8 if MODES[mode].has_gpu_memory else 2
 
 
-def require(mode: Mode, drafts: Sequence[Draft], gpus: int) -> None:
-    ranks = max(ranks_for(draft, mode, gpus) for draft in drafts)
-    if mode in ("gpu", "emulated") and not gpus:
+def _why_not_this_gpu(drafts: Sequence[Draft], visible: VisibleGpu) -> str | None:
+    for draft in drafts:
+        gpu = target_gpu.named_gpu(draft.scenario)
+        if gpu and not gpus.is_same_card(gpu, visible.name):
+            return f"the run asks about the {gpu.name}, and the GPU here is {visible.name}"
+    return None
+
+
+def require(mode: Mode, drafts: Sequence[Draft], visible: Sequence[VisibleGpu]) -> None:
+    info = MODES[mode]
+    ranks = max(ranks_for(draft, mode, len(visible)) for draft in drafts)
+    if info.uses_gpu and not visible:
         raise UserError(f"Mode {mode} needs a GPU and none is visible. Try --mode predicted, or `shardbench doctor`.")
-    if mode == "gpu" and ranks > gpus:
+    if info.uses_gpu and (mismatch := _why_not_this_gpu(drafts, visible[0])):
+        raise UserError(f"Mode {mode} cannot answer: {mismatch}. Try --mode predicted, or leave out --gpu.")
+    if info.uses_gpu and info.runs_every_rank and ranks > len(visible):
         raise UserError(
-            f"Mode gpu needs one GPU for each of {ranks} ranks, and sees {gpus}. Try --ranks {gpus} or --mode emulated."
+            f"Mode {mode} needs one GPU for each of {ranks} ranks, and sees {len(visible)}. "
+            f"Try --ranks {len(visible)} or --mode emulated."
         )
-    if mode == "cpu" and ranks * _PROCESS_BYTES // 4 > psutil.virtual_memory().total:
+    if info.has_gpu_memory:
+        return
+    for key in ("gpu", "gpu_memory"):
+        if any(getattr(draft.scenario, key) and draft.origin(key) is Origin.COMMAND_LINE for draft in drafts):
+            flag = key.replace("_", "-")
+            raise UserError(f"--{flag} means nothing in {mode} mode. Leave it out, or use --mode predicted.")
+    if ranks * _PROCESS_BYTES // 4 > host.usable_memory():
         raise UserError(f"This machine's memory cannot hold {ranks} processes. Try fewer --ranks or --mode predicted.")
 
 
-def _too_large_for_cpu(draft: Draft, facts: ModelFacts) -> str | None:
+def _why_not_on_cpu(draft: Draft, facts: ModelFacts) -> str | None:
     scenario, ranks = draft.scenario, ranks_for(draft, "cpu", 0)
+    if scenario.gpu or scenario.gpu_memory:
+        return "the run asks what fits on one"
+    if scenario.precision == "fp16" and (scenario.driver != "native" or not BACKENDS[draft.backend].has_fp16_on_cpu):
+        return f"{draft.name} cannot train in fp16 on a CPU"
     tokens = scenario.batch_size * scenario.seq_len
-    # Unsharded Adam state, fp32 logits with their gradients, and each rank's interpreter.
+    # This counts unsharded Adam state, fp32 logits with their gradients, and each rank's interpreter.
     needed = ranks * (16 * facts.parameters + 16 * tokens * (facts.vocab_size or 0) + _PROCESS_BYTES)
-    if needed > 0.7 * psutil.virtual_memory().available:
+    if needed > 0.7 * min(psutil.virtual_memory().available, host.usable_memory()):
         return f"{plural(ranks, 'CPU rank')} could need {format_bytes(needed)} of memory"
     flops = 6 * facts.parameters * tokens * scenario.grad_accum * ranks * (scenario.warmup + scenario.steps)
-    if flops / (usable_cores() * _FLOPS_PER_CORE) > _MAX_CPU_LAUNCH_SECONDS:
+    if flops / (host.usable_cores() * _FLOPS_PER_CORE) > _MAX_CPU_LAUNCH_SECONDS:
         return f"training {format_count(facts.parameters)} parameters on these cores would take too long"
     return None
 
 
-def choose(drafts: Sequence[Draft], facts: Sequence[ModelFacts], gpus: int, has_limit: bool) -> tuple[Mode, str]:
+def why_not_on_these_gpus(drafts: Sequence[Draft], visible: Sequence[VisibleGpu]) -> str | None:
+    for draft in drafts:
+        size = target_gpu.asked_size(draft.scenario)
+        if size and not is_large_enough(visible[0].memory, size.bytes):
+            return f"the run asks about {format_bytes(size.bytes)}, and the GPU here is smaller"
+    return _why_not_this_gpu(drafts, visible[0])
+
+
+def choose(drafts: Sequence[Draft], facts: Sequence[ModelFacts], visible: Sequence[VisibleGpu]) -> tuple[Mode, str]:
     """One mode for the whole run, so that its cases can be compared, and the reason for it."""
-    if (mapped := max(draft.scenario.mapped_gpus * (draft.backend == "device-map") for draft in drafts)) > gpus:
-        return "predicted", f"the device map needs {plural(mapped, 'GPU')}, and {gpus or 'none'} can be seen"
-    if gpus:
-        ranks = max(ranks_for(draft, "gpu", gpus) for draft in drafts)
-        return "gpu" if ranks <= gpus else "emulated", f"{plural(gpus, 'GPU')} visible for {plural(ranks, 'rank')}"
-    if has_limit or any(draft.scenario.gpu_memory for draft in drafts):
-        return "predicted", "no GPU is visible, and the run asks what fits on one"
-    if any(draft.backend == "ds" and draft.scenario.precision == "fp16" for draft in drafts):
-        return "predicted", "no GPU is visible, and DeepSpeed refuses fp16 on most CPUs"
+    for draft in drafts:
+        needed = draft.scenario.mapped_gpus
+        if BACKENDS[draft.backend].uses_device_map and needed > len(visible):
+            return (
+                "predicted",
+                f"the device map needs {plural(needed, 'GPU')}, and {len(visible) or 'none'} can be seen",
+            )
+    if visible:
+        if obstacle := why_not_on_these_gpus(drafts, visible):
+            return "predicted", obstacle
+        ranks = max(ranks_for(draft, "gpu", len(visible)) for draft in drafts)
+        reason = f"{plural(len(visible), 'GPU')} visible for {plural(ranks, 'rank')}"
+        return ("gpu" if ranks <= len(visible) else "emulated"), reason
     for draft, model in zip(drafts, facts, strict=True):
-        if obstacle := _too_large_for_cpu(draft, model):
+        if obstacle := _why_not_on_cpu(draft, model):
             return "predicted", f"no GPU is visible, and {obstacle}"
     return "cpu", "no GPU is visible, and the model is small enough to train here"

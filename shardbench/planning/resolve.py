@@ -3,58 +3,100 @@
 from typing import Any
 
 from shardbench.backends.base import Backend
+from shardbench.backends.limits import needs_unfused_optimizer
 from shardbench.backends.registry import BACKENDS
+from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError
 from shardbench.hardware import gpus
 from shardbench.interop import deepspeed_export
 from shardbench.interop.account import normalise
-from shardbench.planning.expansion import Draft
+from shardbench.interop.deepspeed_import import OFFLOAD_DEVICE_KEYS, UNTYPED_BLOCKS
+from shardbench.planning import target_gpu
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Origin
 from shardbench.schema.job import INSPECTED_STEPS, Job, ModelFacts
 from shardbench.schema.modes import MODES, Mode
 from shardbench.schema.scenario import Options, Scenario
 from shardbench.schema.validation import validate
-from shardbench.units import parse_bytes
 
-# For the modes in which the cluster is not there to be asked.
+# This is used in the modes that run one rank for all, where there is no cluster to ask.
 ASSUMED_RANKS_PER_NODE = 8
 # Adafactor has no fused kernel, and FSDP2 cannot use SGD's.
 _USUAL_KERNELS = {"adamw": "fused", "adafactor": "loop", "sgd": "foreach"}
 
 
 def _reach_total_batch(draft: Draft, ranks: int) -> dict[str, int]:
-    if draft.variant.total_batch is None:
+    """A DeepSpeed file's train_batch_size decides the batch size or the accumulation, whichever it leaves out."""
+    if draft.account is None or draft.account.total_batch is None:
         return {}
-    total, key = draft.variant.total_batch
-    others = ranks * (draft.scenario.batch_size if key == "grad_accum" else draft.scenario.grad_accum)
-    if total % others:
+    total, key = draft.account.total_batch
+    if draft.origin(key) in (Origin.COMMAND_LINE, Origin.SEARCH):
+        return {}
+    other_factor = draft.scenario.batch_size if key == "grad_accum" else draft.scenario.grad_accum
+    if total % (ranks * other_factor):
         raise UserError(
-            f"{draft.name}: train_batch_size {total} does not divide among {ranks} ranks at {others // ranks} each, "
+            f"{draft.name}: train_batch_size {total} does not divide among {ranks} ranks at {other_factor} each, "
             f"so DeepSpeed would reject it. Choose other --ranks, or --set {key}."
         )
-    return {key: total // others}
+    return {key: total // (ranks * other_factor)}
 
 
-def _layout(scenario: Scenario, mode: Mode, ranks: int) -> dict[str, Any]:
-    per_node = min(ranks, scenario.ranks_per_node or (ranks if mode in ("gpu", "cpu") else ASSUMED_RANKS_PER_NODE))
+def uses_model_dtype(draft: Draft) -> bool:
+    return bool(draft.account and draft.account.leaves_dtype_to_script and draft.origin("precision") is None)
+
+
+def _precision(draft: Draft, facts: ModelFacts) -> str:
+    if not uses_model_dtype(draft):
+        return draft.scenario.precision
+    if facts.declared_dtype == "float16":
+        raise UserError(
+            f"{draft.name} has no mixed precision, and the model's config declares float16, so a script would train "
+            "in pure fp16, which shardbench cannot run. Say what your script does, with --set precision=fp16 or fp32."
+        )
+    return "pure-bf16" if facts.declared_dtype == "bfloat16" else "fp32"
+
+
+def _node_size(scenario: Scenario, mode: Mode, ranks: int) -> int:
+    usual = ranks if MODES[mode].runs_every_rank else ASSUMED_RANKS_PER_NODE
+    per_node = min(ranks, scenario.ranks_per_node or usual)
     group = per_node if scenario.shard_group == "node" else scenario.shard_group
     if isinstance(group, int) and ranks % group:
         raise UserError(
             f"Groups of {group} do not divide {ranks} ranks. Change shard_group, ranks_per_node or --ranks."
         )
-    return {"mode": mode, "ranks": ranks, "ranks_per_node": per_node}
+    return per_node
 
 
-def _gpu_settings(scenario: Scenario, mode: Mode, gpu_memory: int | None) -> dict[str, Any]:
+def _gpu_settings(scenario: Scenario, mode: Mode) -> dict[str, Any]:
     if not MODES[mode].has_gpu_memory:
         return {}
-    gpu = gpus.resolve_gpu(scenario.gpu) if scenario.gpu else None
-    size = gpu_memory or scenario.gpu_memory or (gpu and gpu.memory)
-    if gpu is None and not MODES[mode].is_measured:
-        gpu = gpus.DEFAULT_CARD.gpu()
-    return {"gpu": gpu, "gpu_memory": size and parse_bytes(size)}
+    gpu = target_gpu.named_gpu(scenario)
+    size = target_gpu.asked_size(scenario)
+    gpu_memory = size.bytes if size else None
+    # A measured run is on the named GPU itself, so its allocator needs no cap.
+    if not MODES[mode].is_measured:
+        if gpu and not size:
+            gpu_memory = gpu.memory
+        gpu = gpu or gpus.DEFAULT_CARD.gpu()
+    return {"gpu": gpu, "gpu_memory": gpu_memory}
 
 
-def _usual_accumulation(job: Job, backend: Backend) -> str:
+def _labelled_by_raw_keys(job: Job) -> Job:
+    """Raw DeepSpeed keys are merged last, so the job's own keys must say what the raw ones make of it."""
+    config = deepspeed_export.to_config(job)
+    for block in UNTYPED_BLOCKS:
+        if block in config and not (isinstance(config[block], dict) and "type" in config[block]):
+            raise UserError(f"DeepSpeed ignores deepspeed.{block} without a type. Add deepspeed.{block}.type.")
+    relabelled = validate(Job, job.model_dump() | deepspeed_export.to_settings(config))
+    # The nearest label may imply more offload than the raw keys asked for, so those devices are spelt out.
+    raw_keys = job.deepspeed
+    for key, implied in zip(OFFLOAD_DEVICE_KEYS, deepspeed_export.offload_devices(relabelled.offload), strict=True):
+        if (device := flatten(config).get(key, "none")) != implied:
+            raw_keys = merge(raw_keys, nest(key, device))
+    return relabelled.model_copy(update={"deepspeed": raw_keys})
+
+
+def usual_accumulation(job: Job, backend: Backend) -> str:
     if backend.why_no_sync_is_needed(job):
         return "no_sync"
     # accelerate accumulates under no_sync unless it is told otherwise, and matched tuning tells it otherwise.
@@ -63,23 +105,33 @@ def _usual_accumulation(job: Job, backend: Backend) -> str:
     return "reduce"
 
 
-def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int, gpu_memory: int | None = None) -> Job:
+def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int) -> Job:
     scenario, backend = draft.scenario, BACKENDS[draft.backend]
     if scenario.quantize != "none" and not scenario.lora:
         raise UserError("4-bit weights are frozen, so there would be nothing to train. Add --set lora.r=16.")
     if backend.uses_device_map and not scenario.max_memory:
         raise UserError(f"{backend.name} needs limits. Add, for example, --set 'max_memory={{0: 10GiB, 1: 10GiB}}'.")
     settings = scenario.model_dump(include=set(Options.model_fields) - {"accumulation"})
-    settings |= {"backend": backend.name, "facts": facts} | _gpu_settings(scenario, mode, gpu_memory)
-    settings |= _layout(scenario, mode, ranks) | _reach_total_batch(draft, ranks)
-    if "optimizer_kernel" not in scenario.model_fields_set:
-        settings["optimizer_kernel"] = _USUAL_KERNELS[scenario.optimizer]
-    settings["warmup"] = max(scenario.warmup, INSPECTED_STEPS)
-    settings["deepspeed"] = normalise(scenario.deepspeed) if backend.uses_deepspeed_config else {}
-    settings["max_memory"] = scenario.max_memory if backend.uses_device_map else {}
+    settings |= _gpu_settings(scenario, mode) | _reach_total_batch(draft, ranks)
+    settings |= {
+        "backend": backend.name,
+        "mode": mode,
+        "ranks": ranks,
+        "ranks_per_node": _node_size(scenario, mode, ranks),
+        "facts": facts,
+        "given": draft.given_keys(),
+        "precision": _precision(draft, facts),
+        "warmup": max(scenario.warmup, INSPECTED_STEPS),
+        "deepspeed": normalise(scenario.deepspeed) if backend.uses_deepspeed_config else {},
+        "max_memory": scenario.max_memory if backend.uses_device_map else {},
+    }
     job = validate(Job, settings)
+    if "optimizer_kernel" not in scenario.model_fields_set:
+        kernel = _USUAL_KERNELS[job.optimizer]
+        if kernel == "fused" and needs_unfused_optimizer(job):
+            kernel = "foreach"
+        job = job.model_copy(update={"optimizer_kernel": kernel})
     if job.deepspeed:
-        # Raw keys are merged last, so the job must be labelled by what they make of it.
-        job = validate(Job, settings | deepspeed_export.to_settings(deepspeed_export.to_config(job)))
-    accumulation = scenario.accumulation or _usual_accumulation(job, backend)
+        job = _labelled_by_raw_keys(job)
+    accumulation = scenario.accumulation or usual_accumulation(job, backend)
     return job.model_copy(update={"accumulation": accumulation, "communicators": backend.communicators(job)})

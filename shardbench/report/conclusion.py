@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from shardbench.analysis import metrics, stats
-from shardbench.documents import flatten
+from shardbench.interop.deepspeed_import import optimizer_name
 from shardbench.report import labels
 from shardbench.schema.keys import Affects
 from shardbench.schema.modes import describe_mode
@@ -19,12 +19,10 @@ _MAX_GROUPS = 4
 
 def _work(case: Case) -> dict[str, str]:
     settings = case.settings
-    # A raw DeepSpeed config can name its own optimizer. Every Adam counts as one, whatever its kernel.
-    optimizer = str(flatten(case.job.deepspeed).get("optimizer.type", settings.get("optimizer", "adamw"))).lower()
     work = {key: json.dumps(settings.get(key), sort_keys=True) for key in scenario_keys(Affects.WORK)}
     # The task that was built counts, whether the user named it or the model's config did.
     work["task"] = str(case.job.facts.get("task"))
-    return work | {"optimizer": optimizer.removesuffix("w")}
+    return work | {"optimizer": optimizer_name(settings.get("optimizer", "adamw"), case.job.deepspeed)}
 
 
 def by_work(cases: Sequence[Case]) -> list[list[Case]]:

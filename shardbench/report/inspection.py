@@ -10,15 +10,20 @@ from shardbench.report.table import Grid
 
 def render(account: Account, form: str) -> str:
     if form == "json":
-        keys = {key: {"fate": fate, "detail": detail} for key, (fate, detail) in account.keys.items()}
-        document = {"backend": account.backend, "settings": account.settings, "keys": keys}
-        return json.dumps(document | {"warnings": account.warnings, "errors": account.errors}, indent=2)
+        keys = {key: {"fate": outcome, "detail": detail} for key, (outcome, detail) in account.keys.items()}
+        document = {"backend": account.backend, "settings": account.settings, "defaults": account.defaults}
+        return json.dumps(
+            document | {"keys": keys, "warnings": list(account.warnings), "errors": account.errors}, indent=2
+        )
     settings = flatten({key: value for key, value in account.settings.items() if key != "deepspeed"})
     title = [
         f"{account.path}: {account.library} config, backend {account.backend or 'unknown'}",
         "Settings: " + (", ".join(f"{key}={show(value)}" for key, value in settings.items()) or "none"),
     ]
-    cells = [[key, fate + (f": {detail}" if detail else "")] for key, (fate, detail) in account.keys.items()]
+    if account.defaults:
+        defaults = ", ".join(f"{key}={show(value)}" for key, value in account.defaults.items())
+        title.append(f"Unless the scenario says otherwise: {defaults}")
+    cells = [[key, outcome + (f": {detail}" if detail else "")] for key, (outcome, detail) in account.keys.items()]
     remarks = [f"Warning: {line}" for line in account.warnings] + [f"Error: {line}" for line in account.errors]
     verdict = (
         "It cannot be run as it is."

@@ -1,5 +1,7 @@
 """The notes under a table: why a case failed, and what a reader must know before trusting its figures."""
 
+from collections.abc import Callable
+
 from shardbench.analysis import fairness, metrics
 from shardbench.backends.registry import describe_backend
 from shardbench.schema.modes import describe_mode
@@ -71,15 +73,15 @@ def of_case(case: Case) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def of_cases(cases: list[Case]) -> list[str]:
+def of_cases(cases: list[Case], notes_of: Callable[[Case], list[str]] = of_case) -> list[str]:
     """Each note once, after the names of the cases that it concerns, unless it concerns them all."""
     concerned: dict[str, list[str]] = {}
     for case in cases:
-        for note in of_case(case):
+        for note in notes_of(case):
             concerned.setdefault(note, []).append(case.name)
     lines = []
     for note, names in concerned.items():
-        lines.append(note if len(names) == len(cases) > 1 else f"{', '.join(names)}: {note}")
+        lines.append(note if len(names) == len(cases) else f"{', '.join(names)}: {note}")
     return lines
 
 

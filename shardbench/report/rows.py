@@ -20,8 +20,7 @@ def _peak_tflops(run: Run, case: Case) -> float | None:
     """From the catalogue, or else from the user's own description of the GPU."""
     if card := gpus.find_card(metrics.device(run, case) or ""):
         return card.tflops
-    tflops = getattr(case.job.gpu, "tflops", None)
-    return tflops if isinstance(tflops, int | float) and tflops > 0 else None
+    return case.job.gpu.get("tflops") if case.job.gpu else None
 
 
 def _mfu(run: Run, case: Case, tokens_per_second: float | None) -> float | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from shardbench.schema.values import Count, Frozen, Number
-from shardbench.units import parse_bytes
+from shardbench.units import parse_memory_size
 
 
 def _as_capability(value: Any) -> Any:
@@ -22,7 +22,7 @@ Rate = Annotated[float, Field(gt=0), Number]
 class Gpu(Frozen):
     name: str
     # The total that CUDA reports, which is less than the size on the card's label.
-    memory: Annotated[int, BeforeValidator(parse_bytes)]
+    memory: Annotated[int, BeforeValidator(parse_memory_size)]
     capability: Annotated[
         tuple[Annotated[int, Field(ge=5, le=20)], Annotated[int, Field(ge=0, le=9)]], BeforeValidator(_as_capability)
     ]
@@ -37,3 +37,9 @@ class Gpu(Frozen):
     @property
     def has_bf16(self) -> bool:
         return self.capability >= (8, 0)
+
+
+class VisibleGpu(Gpu):
+    """A GPU of this machine, as CUDA describes it."""
+
+    uuid: str

@@ -1,6 +1,6 @@
 """What one launch is told: a case with every setting decided."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -30,11 +30,16 @@ class ModelFacts(Frozen):
     block_classes: list[str] = []
     # The dtype that the model's config declares, which is the one that from_pretrained loads it in.
     declared_dtype: str | None = None
+    # Whether the model can also take images or audio, and is given none.
+    is_text_only: bool = False
     # What the user should know about how the model was built.
     notes: list[str] = []
 
 
 class Job(Options):
+    # The launcher fills these in for each launch, so a result does not store them.
+    PER_LAUNCH_KEYS: ClassVar[set[str]] = {"trace", "work_folder"}
+
     backend: str
     mode: Mode
     ranks: Annotated[int, Field(ge=1, le=MAX_RANKS)]

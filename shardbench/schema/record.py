@@ -6,7 +6,7 @@ docs/results.md describes the format.
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -210,6 +210,7 @@ class Facts(TypedDict, total=False):
     flops_per_token: Amount | None
     model_class: str | None
     task: str | None
+    is_text_only: bool
 
 
 class Rank(Observed):
@@ -254,6 +255,12 @@ class Device(Stored):
     memory_bytes: Amount | None = None
 
 
+@with_config(ConfigDict(extra="allow"))
+class NamedGpu(TypedDict):
+    name: str
+    tflops: NotRequired[Annotated[Number, Field(gt=1e-9)] | None]
+
+
 class StoredJob(Stored):
     """The keys of a stored job that readers rely on. The rest is plain data, so options can be renamed freely."""
 
@@ -265,7 +272,7 @@ class StoredJob(Stored):
     tuning: str
     facts: Facts
     deepspeed: dict[str, Any] = {}
-    gpu: Device | None = None
+    gpu: NamedGpu | None = None
     gpu_memory: Amount | None = None
     max_memory: dict[str, Amount] = {}
     ranks_per_node: Count | None = None

@@ -1,6 +1,7 @@
 """What users ask for: the scenario keys, each declared once with its meaning and what it affects."""
 
 import re
+import sys
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -19,7 +20,7 @@ from shardbench.schema.values import (
     as_number,
     as_word,
 )
-from shardbench.units import parse_bytes
+from shardbench.units import parse_memory_size
 
 MAX_RANKS = 16384
 Attention = Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"]
@@ -58,7 +59,13 @@ class Options(Frozen):
         ..., _ARCHITECTURE, "a transformers config inline, which needs no network; a Hub id; a folder; or a function"
     )
     model_args: dict[str, Any] = key({}, _ARCHITECTURE, "keywords for that function")
-    trust_remote_code: bool = key(False, Affects.MODEL, "whether a Hub model's own code may run")
+    trust_remote_code: bool = key(False, Affects.MODEL, "whether a model's own code may run")
+    task: Annotated[Literal["causal-lm", "seq2seq", "masked-lm"] | None, Word] = key(
+        None,
+        _ARCHITECTURE,
+        "`causal-lm`, `seq2seq` or `masked-lm`: the head that is built, and the kind of batch",
+        "what the config's `architectures` declares",
+    )
     weights: Annotated[Literal["random", "pretrained"], Word] = key(
         "random", Affects.FORWARD, "`random` or `pretrained`"
     )
@@ -166,6 +173,12 @@ class Options(Frozen):
             raise ValueError(
                 "it must be a Hub id, a model folder, file.py:function, or a mapping with a model_type such as llama"
             )
+        package = re.split(r"[.:]", value.strip())[0]
+        if is_function_reference(value.strip()) and ".py:" not in value and package in sys.stdlib_module_names:
+            raise ValueError(
+                f"{package} is part of Python's standard library, which builds no models. "
+                "For a file of your own, write file.py:function"
+            )
         return value.strip()
 
     @field_validator("max_memory", mode="before")
@@ -174,7 +187,7 @@ class Options(Frozen):
         if isinstance(value, dict):
             limits = {as_word(str(device)): size for device, size in value.items()}
             if all(re.fullmatch(r"[0-5]?\d|cpu", device) for device in limits):
-                return {device: parse_bytes(size) for device, size in limits.items()}
+                return {device: parse_memory_size(size) for device, size in limits.items()}
         raise ValueError("it must map GPU numbers and cpu to sizes, such as {0: 10GiB, 1: 10GiB}")
 
     @field_validator("wrap", "shard_group", mode="before")
@@ -197,7 +210,7 @@ def _read_gpu_memory(size: Any) -> Any:
     """A size in GB stays text, because it is a card's label, which the GPU catalogue turns into bytes."""
     if size is None:
         return None
-    size_in_bytes = parse_bytes(size)
+    size_in_bytes = parse_memory_size(size)
     if label := re.fullmatch(r"(\d+)(?:\.0*)?\s*gb", str(as_word(size))):
         return f"{int(label[1])}GB"
     return size_in_bytes

@@ -1,9 +1,11 @@
 """Write and read result.json."""
 
+import contextlib
 import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from shardbench.errors import UserError
 from shardbench.schema.record import FORMAT, VERSION, Run
 
 FILE_NAME = "result.json"
+LOGS = "logs"
 MAX_BYTES = 1 << 30
 
 
@@ -29,8 +32,27 @@ def new_folder(parent: Path, scenario: str) -> Path:
     return folder
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Become the only process that writes this result. The lock ends with the process, however that ends."""
+    # Importing it takes as long as a command that only reads a result.
+    import filelock
+
+    lock = filelock.FileLock(folder / LOGS / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another shardbench process is writing {folder}. Wait for it to end, or stop it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Use a folder that you can write to.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def save(run: Run, folder: Path) -> None:
-    """Replace the file atomically, so that a reader or a crash never meets half of it."""
+    """Replace the file atomically, so that neither a reader nor a crash can leave anyone with half of it."""
     partial = folder / f".{FILE_NAME}.{secrets.token_hex(4)}"
     try:
         with partial.open("w", encoding="utf-8") as file:

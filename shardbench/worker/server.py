@@ -1,7 +1,7 @@
 """The process that imports torch once and forks every rank.
 
 It must never touch the CUDA driver or run a tensor op: a forked child could then use neither CUDA nor OpenMP.
-It answers one JSON line per request, and when its input closes, for whatever reason, it takes its children along.
+It answers one JSON line per request, and when its input closes, for whatever reason, it kills its children.
 """
 
 import contextlib
@@ -19,6 +19,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
+
+
+def _has_started_cuda() -> bool:
+    """Ask the driver, because a library can start CUDA without torch knowing. Asking does not start it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Until the driver has been initialised, the call fails.
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _become_child(request: dict[str, Any], server_pid: int) -> NoReturn:
@@ -49,7 +59,7 @@ def _become_child(request: dict[str, Any], server_pid: int) -> NoReturn:
 
 
 def _reap(pid: int) -> int:
-    """End a child with all that it started. Its number cannot be reused before the wait."""
+    """Kill a child and everything that it started. Its process number cannot be reused until we wait for it."""
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError):
             kill(pid, signal.SIGKILL)
@@ -64,7 +74,8 @@ class Server:
         os.dup2(2, 1)
         self.children: set[int] = set()
 
-    def preload(self, modules: list[str], variables: dict[str, str]) -> None:
+    def preload(self, modules: list[str], variables: dict[str, str]) -> bool:
+        """Returns whether an import has started CUDA, which makes this server useless."""
         os.environ.update(variables)
         # Imports make few cycles, and frozen objects spare every child from copying their pages.
         gc.disable()
@@ -76,6 +87,7 @@ class Server:
                 traceback.print_exc()
         gc.freeze()
         gc.enable()
+        return _has_started_cuda()
 
     def remove_on_exit(self, folder: str) -> None:
         self.folders.append(folder)

@@ -61,6 +61,22 @@ def test_two_nodes_give_the_losses_of_one_and_a_lost_node_is_recorded(cpu, tmp_p
     assert [row["final_loss"] for row in finished] == pytest.approx([alone["final_loss"]] * 2, abs=1e-5)
 
 
+@pytest.mark.parametrize(("users_own", "expected"), [({}, "None"), ({"OMP_NUM_THREADS": "1"}, "1")])
+def test_only_torchruns_own_thread_limit_is_dropped(users_own, expected):
+    rank = (
+        "import os; from shardbench.launcher.cluster import membership; "
+        "membership.drop_torchruns_thread_limit(); print(os.environ.get('OMP_NUM_THREADS'))"
+    )
+    # This sets the two variables as torchrun does, in its own process, before it starts a rank.
+    agent = (
+        "import os, subprocess, sys; os.environ.setdefault('OMP_NUM_THREADS', '1'); "
+        f"os.environ['TORCHELASTIC_RUN_ID'] = 'none'; subprocess.run([sys.executable, '-c', {rank!r}])"
+    )
+    variables = {name: value for name, value in environment().items() if name != "OMP_NUM_THREADS"} | users_own
+    done = subprocess.run([sys.executable, "-c", agent], env=variables, capture_output=True, text=True)
+    assert done.stdout.strip() == expected, done.stderr
+
+
 def test_hybrid_sharding_agrees_and_holds_a_larger_share(cpu):
     options = {"ranks": 4, "ranks_per_node": 2, "batch_size": 1, "precision": "fp32", "grad_clip": 0.5}
     result = cpu(model=SMALL, backends=["fsdp", "fsdp2"], vary={"shard_group": ["all", "node"]}, **options)

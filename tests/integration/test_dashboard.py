@@ -9,10 +9,10 @@ from tests.editing import saved, scaled, steady
 
 
 @pytest.fixture(scope="module")
-def site(tiny_fp32, tmp_path_factory):
+def site(recorded, tmp_path_factory):
     folder = tmp_path_factory.mktemp("history")
     for day in range(1, 7):
-        run = scaled(steady(tiny_fp32.record), "fsdp", memory=1.1 if day >= 4 else 1)
+        run = scaled(steady(recorded.record), "fsdp", memory=1.1 if day >= 4 else 1)
         run.started, run.environment.packages["deepspeed"] = f"2027-01-0{day}T00:00:00Z", "1.1" if day >= 4 else "1.0"
         if day == 6:
             run.cases[0].status, run.cases[0].reason = "crashed", "Planted."

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import shardbench
-from shardbench.launcher import outcomes, runner
+from shardbench.launcher import outcomes, recording, runner
 from shardbench.schema import store
 from shardbench.schema.events import ErrorEvent, RankFiles, Reporter
 from tests.conftest import ROOT, SMALL, Bench, command, environment, statuses
@@ -120,7 +120,7 @@ def test_an_interrupted_run_resumes_without_redoing_launches(cpu, monkeypatch):
         if outcome.order == 2:
             raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(runner.Interrupted) as stop:
+    with monkeypatch.context() as patch, pytest.raises(recording.Interrupted) as stop:
         patch.setattr(runner.Runner, "_record", record_then_interrupt)
         shardbench.run("tiny", model=SMALL, backends=["fsdp", "ddp"], **cpu.defaults | {"repeats": 2})
     before = shardbench.load(stop.value.folder)
@@ -138,7 +138,7 @@ def test_resume_refuses_a_model_that_was_edited(cpu, tmp_path):
     store.save(result.record.model_copy(update={"finished": False}), result.path)
     source.write_text(source.read_text().replace("Tanh", "ReLU"))
     with pytest.raises(shardbench.UserError, match="has changed since that run began"):
-        shardbench.resume(result.path, server=cpu.server, quiet=True)
+        shardbench.resume(result.path, trust_code=True, server=cpu.server, quiet=True)
 
 
 def test_a_full_disk_keeps_what_was_saved(tmp_path, monkeypatch):

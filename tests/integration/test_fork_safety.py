@@ -22,16 +22,16 @@ from shardbench.planning import catalog, expansion
 from shardbench.planning.resolve import resolve
 from shardbench.schema.job import ModelFacts
 
-class Server:
+class Launcher:
     def prepare(self, modules, variables):
         for module in [*fork_server._PRELOADED, *modules]:
             importlib.import_module(module)
 
 facts = ModelFacts(name="x", parameters=1, trainable_parameters=1, block_parameters=1, hidden_size=1)
 settings = {"backends": "ds,fairscale,fsdp,fsdp2,ddp", "lora": {}}
-drafts = expansion.expand(catalog.find("tiny").settings, settings, {"driver": ["native", "trainer"]})
+drafts = expansion.expand(catalog.find("tiny"), settings, {"driver": ["native", "trainer"]})
 jobs = [resolve(draft, facts, "gpu", 2) for draft in drafts]
-launch.prepare(Server(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
+launch.preload(Launcher(), "gpu", jobs, ["transformers.models.llama.modeling_llama"])
 assert "fairscale" in sys.modules and not {"deepspeed", "bitsandbytes"} & set(sys.modules)
 """
 

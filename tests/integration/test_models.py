@@ -6,6 +6,8 @@ import transformers
 from torch import nn
 
 from shardbench import UserError
+from shardbench.schema.scenario import Options
+from shardbench.worker.workload import facts
 from shardbench.worker.workload.deferred_init import Recipe, Recorder
 from tests.conftest import SMALL, assert_losses_agree
 
@@ -45,7 +47,13 @@ def test_a_sharded_bf16_folder_with_tied_embeddings(cpu, tmp_path):
         ({"seq_len": 9000}, "only 8192 positions. Try --set seq_len=8192"),
         ({"model": {"hiden_size": 64}}, "Did you mean 'hidden_size'"),
         ({"model": {"model_type": "lama"}}, "Did you mean 'llama'"),
-        ({"model": {"model_type": "vit"}}, "no language-model head"),
+        ({"model": {"model_type": "vit"}}, "This is a vit model, and shardbench builds only"),
+        ({"model": {"model_type": "whisper"}}, "This is a whisper model"),
+        ({"model": {"architectures": ["LlamaForSequenceClassification"]}}, "declares LlamaForSequenceClassification"),
+        ({"model": {"architectures": ["LlamaModel"]}}, "declares LlamaModel.*--set task=causal-lm"),
+        ({"model": {"model_type": "gemma3"}}, "takes images"),
+        ({"model": {"quantization_config": {"quant_method": "gptq", "bits": 4}}}, "asks for gptq"),
+        ({"model": {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}}, "quantize=nf4"),
         ({"model": {"hidden_size": "wide"}}, "settings are invalid"),
         ({"weights": "pretrained"}, "no pretrained weights"),
         ({"gpu_memory": "40GiB"}, "means nothing in cpu mode"),
@@ -83,3 +91,48 @@ def test_recorded_initialisation_follows_the_models_own():
     # A weight that was read had to be made, and is kept as it is.
     assert torch.equal(recorder.source(read.weight) * 2, doubled)
     assert 0 < doubled.abs().max() <= 1
+
+
+def facts_of(**options):
+    return facts.facts_of(Options(seq_len=16, **options))
+
+
+def test_flops_count_the_heads_own_size():
+    hidden, inner, layers, vocabulary, heads, head_size, length = 64, 128, 2, 256, 4, 32, 16
+    model = SMALL | {
+        "model_type": "qwen3",
+        "num_attention_heads": heads,
+        "num_key_value_heads": 2,
+        "head_dim": head_size,
+    }
+    weights = layers * (hidden * head_size * (2 * heads + 2 * 2) + 3 * hidden * inner) + hidden * vocabulary
+    expected = 6 * weights + 12 * layers * heads * head_size * length
+    assert facts_of(model=model).flops_per_token == pytest.approx(expected, rel=1e-3)
+
+
+def test_another_task_than_the_declared_one_is_built_only_on_request_and_noted():
+    model = SMALL | {
+        "model_type": "llama",
+        "num_attention_heads": 4,
+        "architectures": ["LlamaModel"],
+        "dtype": "bfloat16",
+    }
+    found = facts_of(model=model, task="causal-lm")
+    assert (found.model_class, found.task, found.declared_dtype) == ("LlamaForCausalLM", "causal-lm", "bfloat16")
+    assert found.notes == ["The config declares LlamaModel, and LlamaForCausalLM is trained."]
+    assert facts_of(model=model | {"architectures": ["LLaMAForCausalLM"]}).notes == []
+
+
+def test_weights_that_nf4_and_lora_do_not_reach_are_named(predict):
+    model = SMALL | {"model_type": "mixtral", "num_attention_heads": 4, "num_key_value_heads": 2}
+    result = predict(model=model, backends=["fsdp2"], lora={"r": 4}, quantize="nf4")
+    page = " ".join(repr(result).split())
+    assert "experts.gate_up_proj" in page
+    assert "are not quantized" in page
+    assert "LoRA does not adapt" in page
+
+
+def test_a_function_that_a_module_passes_on_from_the_standard_library_is_refused(tmp_path):
+    (tmp_path / "mine.py").write_text("from os import getcwd as build\n")
+    with pytest.raises(UserError, match="standard library"):
+        facts_of(model=f"{tmp_path}/mine.py:build")

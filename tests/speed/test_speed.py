@@ -18,7 +18,7 @@ from shardbench.report import bundle
 from shardbench.report.html import dashboard
 from tests.conftest import ALL, assert_all_ok, cli, environment
 from tests.editing import saved, scaled
-from tests.integration.test_configs import ZERO3, written
+from tests.planning import ZERO3, written
 
 pytestmark = pytest.mark.speed
 LLAMA_7B = "model={model_type: llama}"

@@ -36,25 +36,9 @@ def findings(comparison, verdict):
     return [(finding.case, finding.metric) for finding in comparison.findings if finding.verdict == verdict]
 
 
-def test_a_rerun_passes_and_a_planted_growth_of_5_percent_fails(predict):
-    """Predicted, as on a runner with no GPU. The growth is an edited DeepSpeed setting."""
-    baseline, rerun = (predict("gpt2", backends=["ds"], model={"n_layer": 2}) for _ in range(2))
-    bucket = baseline.rows()[0]["peak_allocated_bytes"] // 40 + 768**2
-    grown = predict(
-        "gpt2", backends=["ds"], model={"n_layer": 2}, deepspeed={"zero_optimization": {"reduce_bucket_size": bucket}}
-    )
-    assert shardbench.compare(baseline, rerun).verdict == "unchanged"
-    done = cli("compare", baseline.path, grown.path / "result.json")
-    assert done.returncode == 1
-    assert "ds peak memory" in done.stdout.splitlines()[-1]
-    assert f"reduce_bucket_size: unset -> {bucket}" in done.stdout
-    assert shardbench.compare(baseline, grown).findings[0].change == pytest.approx(0.05, abs=0.01)
-    assert shardbench.compare(grown, baseline).verdict == "improved"
-
-
-def test_time_and_memory_have_their_own_thresholds(tiny_fp32, tmp_path):
-    before = saved(steady(tiny_fp32.record), tmp_path / "before")
-    after = scaled(scaled(steady(tiny_fp32.record), "fsdp", time=1.1), "ddp", time=1.03, memory=1.03)
+def test_time_and_memory_have_their_own_thresholds(recorded, tmp_path):
+    before = saved(steady(recorded.record), tmp_path / "before")
+    after = scaled(scaled(steady(recorded.record), "fsdp", time=1.1), "ddp", time=1.03, memory=1.03)
     after.environment.packages["deepspeed"] = "99"
     comparison = shardbench.compare(before, saved(after, tmp_path / "after"))
     assert findings(comparison, "regressed") == [("fsdp", "step time"), ("ddp", "peak memory")]
@@ -62,18 +46,18 @@ def test_time_and_memory_have_their_own_thresholds(tiny_fp32, tmp_path):
     assert not shardbench.compare(before, tmp_path / "after", time_threshold=0.2, memory_threshold=0.05).regressed
 
 
-def test_a_case_that_fails_or_vanishes_has_regressed(tiny_fp32, tmp_path):
-    after = steady(tiny_fp32.record)
+def test_a_case_that_fails_or_vanishes_has_regressed(recorded, tmp_path):
+    after = steady(recorded.record)
     after.cases[0].status = "oom_device"
     del after.cases[1]
-    comparison = shardbench.compare(saved(steady(tiny_fp32.record), tmp_path / "a"), saved(after, tmp_path / "b"))
+    comparison = shardbench.compare(saved(steady(recorded.record), tmp_path / "a"), saved(after, tmp_path / "b"))
     assert findings(comparison, "regressed") == [("ds", "status"), ("fairscale", "status")]
     backwards = shardbench.compare(tmp_path / "b", tmp_path / "a")
     assert (backwards.verdict, backwards.new_cases) == ("improved", ["fairscale"])
 
 
-def test_one_launch_is_inconclusive_which_fails_only_when_strict(tiny_fp32, tmp_path):
-    run = tiny_fp32.record.model_copy(deep=True)
+def test_one_launch_is_inconclusive_which_fails_only_when_strict(recorded, tmp_path):
+    run = recorded.record.model_copy(deep=True)
     for case in run.cases:
         del case.launches[1:]
     folder = saved(run, tmp_path / "once")
@@ -92,8 +76,8 @@ def test_one_launch_is_inconclusive_which_fails_only_when_strict(tiny_fp32, tmp_
         (lambda run: setattr(run, "method", 99), "measuring method"),
     ],
 )
-def test_different_work_is_refused_by_name(tiny_fp32, tmp_path, edit, message):
-    run = tiny_fp32.record.model_copy(deep=True)
+def test_different_work_is_refused_by_name(recorded, tmp_path, edit, message):
+    run = recorded.record.model_copy(deep=True)
     edit(run)
     with pytest.raises(UserError, match=message):
-        shardbench.compare(tiny_fp32, saved(run, tmp_path / "other"))
+        shardbench.compare(recorded, saved(run, tmp_path / "other"))

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench import UserError, documents
-from shardbench.planning import catalog, expansion, flags, modes
-from shardbench.planning.resolve import resolve
-from shardbench.schema.job import ModelFacts
+from shardbench.planning import assumptions, catalog, expansion, flags
 from shardbench.schema.scenario import Scenario
 from shardbench.units import GIB, parse_bytes, parse_share
+from tests.planning import job_for
 
 CLEAN = """model: {model_type: llama, hidden_size: 64}
 precision: bf16
@@ -33,8 +32,8 @@ JSON_VALUES = st.recursive(
 def drafts_of(tmp_path, content, *assignments, vary=()):
     file = tmp_path / "scenario.yaml"
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    settings = flags.command_line_settings(assignments, None, None)
-    return expansion.expand(catalog.find(str(file)).settings, settings, flags.parse_variations(vary))
+    settings = flags.command_line_settings(assignments)
+    return expansion.expand(catalog.find(str(file)), settings, flags.parse_variations(vary))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,9 @@ def drafts_of(tmp_path, content, *assignments, vary=()):
     ],
 )
 def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
-    assert drafts_of(tmp_path, variant) == drafts_of(tmp_path, CLEAN)
+    assert [job_for(draft) for draft in drafts_of(tmp_path, variant)] == [
+        job_for(draft) for draft in drafts_of(tmp_path, CLEAN)
+    ]
 
 
 ALIAS_BOMB = "a0: &a0 {k: x}\n" + "".join(
@@ -116,10 +117,9 @@ def test_named_cases_sit_between_the_scenario_and_the_command_line(tmp_path):
 
 @given(st.dictionaries(st.sampled_from([*Scenario.model_fields, "cases", "x"]), JSON_VALUES, max_size=4))
 def test_any_settings_are_accepted_or_refused_cleanly(settings):
-    facts = ModelFacts(name="x", parameters=9, trainable_parameters=9, block_parameters=3, hidden_size=3)
     with contextlib.suppress(UserError):
-        for draft in expansion.expand({"model": "x"} | settings, {}, {}):
-            assert resolve(draft, facts, "cpu", 2).backend == draft.backend
+        for draft in expansion.expand(catalog.Entry("x", "", {"model": "x"} | settings), {}):
+            assert isinstance(assumptions.notes_for(draft, job_for(draft)), list)
 
 
 @given(st.text(alphabet="ab1e.-:[]{}\",'&*!#|>?%\\ \n\t", max_size=30), st.booleans())
@@ -136,7 +136,7 @@ def test_json_is_read_as_json_reads_it(value):
 def test_every_built_in_scenario_is_valid_and_described():
     for name, description in catalog.descriptions().items():
         assert description
-        assert expansion.expand(catalog.find(name).settings, {}, {})
+        assert expansion.expand(catalog.find(name), {})
     assert not any("ranks" in catalog.find(name).settings for name in ("tiny", "gpt2", "codegen-2b", "llama-3-8b"))
 
 
@@ -156,26 +156,6 @@ def test_sizes_and_shares_need_their_units():
             parse(text)
 
 
-@pytest.mark.parametrize(
-    ("parameters", "ranks", "gpus", "mode", "default_ranks"),
-    [
-        (1e6, None, 0, "cpu", 2),
-        (1e11, None, 0, "predicted", 8),
-        (1e9, None, 4, "gpu", 4),
-        (1e9, None, 1, "emulated", 8),
-        (1e9, 1, 1, "gpu", 1),
-        (1e9, 8, 4, "emulated", 8),
-    ],
-)
-def test_auto_mode(parameters, ranks, gpus, mode, default_ranks):
-    drafts = expansion.expand({"model": "x", "ranks": ranks, "backends": ["ds"]}, {}, {})
-    facts = ModelFacts(name="x", parameters=parameters, trainable_parameters=1, block_parameters=1, hidden_size=1)
-    assert modes.choose(drafts, [facts], gpus, has_limit=False)[0] == mode
-    assert modes.ranks_for(drafts[0], mode, gpus) == default_ranks
-
-
-def test_a_mode_that_was_asked_for_is_never_replaced():
-    drafts = expansion.expand({"model": "x", "ranks": 4}, {}, {})
-    for mode, gpus in (("gpu", 0), ("emulated", 0), ("gpu", 2)):
-        with pytest.raises(UserError, match=f"Mode {mode} needs"):
-            modes.require(mode, drafts, gpus)
+def test_a_key_with_thousands_of_dots_is_refused(tmp_path):
+    with pytest.raises(UserError, match="more than 20 levels"):
+        drafts_of(tmp_path, CLEAN, "deepspeed" + ".a" * 3000 + "=1")

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import re
 import subprocess
 import sys
 
@@ -22,8 +23,8 @@ from tests.editing import edited, saved, scaled, steady
 from tests.unit.test_inputs import JSON_VALUES
 
 
-def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):
-    run = steady(tiny_fp32.record, mode="gpu")
+def test_the_table_fits_100_columns_with_every_column_and_long_names(recorded):
+    run = steady(recorded.record, mode="gpu")
     run.environment.devices = [Device(name="NVIDIA H100 80GB HBM3")]
     run.cases[0].name = "ds activation_checkpointing=true deepspeed.zero_optimization.reduce_bucket_size=500000000"
     for case in run.cases:
@@ -33,9 +34,9 @@ def test_the_table_fits_100_columns_with_every_column_and_long_names(tiny_fp32):
     assert max(len(line) for page in (summary.render([run]), explain.render(run)) for line in page.splitlines()) <= 100
 
 
-def test_only_several_gpus_name_a_winner_on_speed(tiny_fp32):
+def test_only_several_gpus_name_a_winner_on_speed(recorded):
     def sentence(mode, slowdown):
-        run = scaled(steady(tiny_fp32.record, mode), "ds", time=slowdown)
+        run = scaled(steady(recorded.record, mode), "ds", time=slowdown)
         run.cases = [run.cases[0], run.cases[2]]
         return conclusion.sentence(run)
 
@@ -44,18 +45,41 @@ def test_only_several_gpus_name_a_winner_on_speed(tiny_fp32):
     assert all("less time" not in sentence(mode, 2) for mode in ("cpu", "emulated"))
 
 
-def test_cases_that_do_different_work_have_no_winner(tiny_fp32):
-    run = tiny_fp32.record.model_copy(deep=True)
-    del run.cases[2:]
+def test_a_null_gpu_is_never_called_a_gpu_measurement(recorded):
+    run = scaled(steady(recorded.record, mode="gpu"), "ds", time=2)
+    run.environment.devices = [Device(name="Null GPU")]
+    page = " ".join(summary.render([run]).split())
+    assert "not a GPU measurement" in page
+    assert "measured on GPU" not in page
+    assert "On 2 null GPUs" in page
+    assert "less time" not in page
+
+
+def test_mfu_is_the_models_flops_over_the_cards_peak(recorded):
+    run = steady(recorded.record, mode="gpu")
+    run.environment.devices = [Device(name="NVIDIA A100-SXM4-80GB")]
     run.cases[0].job.precision = "bf16"
+    run.cases[0].job.facts["flops_per_token"] = 10**11
+    row = run_rows(run)[0]
+    # Two ranks each train on 2 x 32 tokens in 0.101 s, on cards of 312 TFLOPS.
+    assert (row["gpu"], row["mfu"]) == ("NVIDIA A100-SXM4-80GB", pytest.approx(10**11 * 64 / 0.101 / 312e12))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("precision", "bf16"), ("dropout", 0.1), ("weights", "pretrained"), ("grad_clip", 1.0), ("optimizer", "sgd")],
+)
+def test_cases_that_do_different_work_have_no_winner(recorded, key, value):
+    run = recorded.record.model_copy(deep=True)
+    del run.cases[2:]
+    setattr(run.cases[0].job, key, value)
     assert (
-        conclusion.sentence(run)
-        == "Cases that differ in precision do different work, so no winner is named among them."
+        conclusion.sentence(run) == f"Cases that differ in {key} do different work, so no winner is named among them."
     )
 
 
-def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_path):
-    run = tiny_fp32.record.model_copy(deep=True)
+def test_report_writes_every_figure_and_keeps_failures_visible(recorded, tmp_path):
+    run = recorded.record.model_copy(deep=True)
     run.cases[1].status, run.cases[1].reason = "oom_device", "Out of GPU memory."
     for number, case in enumerate(run.cases):
         case.varied = {"seq_len": 32 << number}
@@ -75,7 +99,7 @@ def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_pa
         assert "oom_device" in words, name
         assert "mode cpu" in words
         assert "tuning matched" in words
-    assert cli("report", result.path, "--out", tmp_path / "out").returncode == 0
+    bundle.build([result.record], tmp_path / "out")
     expected = {f"{name}.{suffix}" for name in figures for suffix in ("png", "svg")}
     assert {file.name for file in (tmp_path / "out").iterdir()} == expected | {
         "report.html",
@@ -83,11 +107,13 @@ def test_report_writes_every_figure_and_keeps_failures_visible(tiny_fp32, tmp_pa
         "explanation.md",
         "summary.csv",
     }
-    assert "http" not in (tmp_path / "out/report.html").read_text().replace("base64", "\n").splitlines()[0]
+    page = (tmp_path / "out/report.html").read_text()
+    assert "://" not in page
+    assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
 
 
-def test_users_text_stays_text(tiny_fp32):
-    run = tiny_fp32.record.model_copy(deep=True)
+def test_users_text_stays_text(recorded):
+    run = recorded.record.model_copy(deep=True)
     del run.cases[1:]
     run.scenario, run.description, run.cases[0].name = (
         "=1+1",
@@ -107,18 +133,18 @@ def test_users_text_stays_text(tiny_fp32):
     assert next(csv.DictReader(summary.render([run], "csv").splitlines()))["scenario"] == "'=1+1"
 
 
-def test_pytest_benchmark_loads_the_export(tiny_fp32, tmp_path):
-    (tmp_path / "export.json").write_text(cli("report", tiny_fp32.path, "--format=pytest-benchmark").stdout)
+def test_pytest_benchmark_loads_the_export(recorded, tmp_path):
+    (tmp_path / "export.json").write_text(cli("report", recorded.path, "--format=pytest-benchmark").stdout)
     compare = [sys.executable, "-m", "pytest_benchmark", "compare", "export.json", "--csv=table"]
     subprocess.run(compare, cwd=tmp_path, check=True, capture_output=True)
     means = {
         row["name"]: float(row["mean"]) for row in csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
     }
-    assert means["shardbench::tiny ds (cpu, matched)"] == pytest.approx(tiny_fp32.rows()[0]["step_seconds"])
+    assert means["shardbench::tiny ds (cpu, matched)"] == pytest.approx(recorded.rows()[0]["step_seconds"])
 
 
-def test_the_github_export_has_the_fields_that_the_action_reads(tiny_fp32):
-    entries = json.loads(cli("report", tiny_fp32.path, "--format=github-benchmark").stdout)
+def test_the_github_export_has_the_fields_that_the_action_reads(recorded):
+    entries = json.loads(cli("report", recorded.path, "--format=github-benchmark").stdout)
     assert len({entry["name"] for entry in entries}) == len(entries) == 10
     for entry in entries:
         assert isinstance(entry.pop("value"), float)
@@ -153,8 +179,8 @@ def test_reference_results_open(file):
     assert {row["status"] for row in shardbench.load(file).rows()} == {"ok"}
 
 
-def test_unknown_keys_are_kept_and_a_newer_format_is_refused(tiny_fp32, tmp_path):
-    data = json.loads((tiny_fp32.path / "result.json").read_text())
+def test_unknown_keys_are_kept_and_a_newer_format_is_refused(recorded, tmp_path):
+    data = json.loads((recorded.path / "result.json").read_text())
     data["cases"][0]["added_later"] = 1
     (tmp_path / "result.json").write_text(json.dumps(data))
     assert json.loads(store.load(tmp_path).model_dump_json()) == data
@@ -163,8 +189,8 @@ def test_unknown_keys_are_kept_and_a_newer_format_is_refused(tiny_fp32, tmp_path
         shardbench.load(tmp_path)
 
 
-def test_a_damaged_result_is_read_or_refused_cleanly(tiny_fp32, tmp_path):
-    run = tiny_fp32.record.model_copy(update={"cases": tiny_fp32.record.cases[:2]})
+def test_a_damaged_result_is_read_or_refused_cleanly(recorded, tmp_path):
+    run = recorded.record.model_copy(update={"cases": recorded.record.cases[:2]})
     original = run.model_dump_json()
 
     @given(st.data())

@@ -1,274 +1,212 @@
 """`shardbench fit`: the fastest setup that fits, by prediction first and by measurement where there are GPUs."""
 
 import contextlib
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from shardbench.analysis import metrics
-from shardbench.commands import api, export
-from shardbench.commands.fit import search
+from shardbench.backends.registry import BACKENDS
+from shardbench.commands import export
+from shardbench.commands.fit import finalists, remedies
+from shardbench.commands.fit.finalists import Finalist
+from shardbench.commands.fit.predictor import Predictor
 from shardbench.commands.fit.recommendation import Recommendation, Setup
-from shardbench.commands.fit.search import Candidate, Knowledge, Search
-from shardbench.documents import merge
+from shardbench.commands.fit.search import Search
+from shardbench.commands.fit.space import MAX_BATCH, SEARCHED_KEYS, Space, keeping_only_the_work
+from shardbench.commands.run import PathLike, config_files
 from shardbench.errors import UserError
-from shardbench.hardware.capacity import can_stand_in, outside_allocator
-from shardbench.launcher import preflight
+from shardbench.hardware import host
+from shardbench.interop.deepspeed_import import optimizer_name
+from shardbench.launcher import launch, preflight, recording
 from shardbench.launcher.fork_server import ForkServer
+from shardbench.launcher.local import launcher_for
 from shardbench.launcher.progress import Display
-from shardbench.planning import catalog, expansion
+from shardbench.launcher.protocol import Launcher
+from shardbench.planning import catalog, expansion, modes
+from shardbench.planning.draft import Draft
+from shardbench.report import notes
 from shardbench.result import load
 from shardbench.schema import store
 from shardbench.schema.job import Job
-from shardbench.schema.modes import Mode
-from shardbench.schema.record import Case, Run
-from shardbench.units import GIB, format_bytes, parse_bytes, plural
+from shardbench.schema.keys import Affects
+from shardbench.schema.modes import MODES, Mode
+from shardbench.schema.scenario import scenario_keys
+from shardbench.units import GIB, format_bytes, join, parse_memory_size, plural
 
 ASSUMED_HOST_BYTES_PER_GPU = 32 * GIB
-_MEASURED_PER_BACKEND = 3
-_MAX_RANKS = 1024
+_MEASURED_PER_SEARCH = 3
 
 
-class Explorer:
-    """Runs candidates as variations of the starting setup."""
+def _drafts(entry: catalog.Entry, settings: Mapping[str, Any], config: PathLike | None) -> tuple[Draft, list[Draft]]:
+    """The setup to start from, and the cases to search."""
+    drafts = expansion.expand(entry, settings, config_files=config_files(config))
+    start = drafts[0]
+    if config:
+        backends = expansion.backends_in({**entry.settings, **settings})
+        drafts = [keeping_only_the_work(start, backend) for backend in dict.fromkeys(backends)]
+    drafts = [draft for draft in drafts if not BACKENDS[draft.backend].uses_device_map]
+    if not drafts:
+        raise UserError("fit searches the data-parallel backends. Name some with --backends.")
+    if not all(draft.scenario.gpu or draft.scenario.gpu_memory for draft in drafts):
+        raise UserError("fit needs to know the GPU. Give --gpu, such as h100, or --gpu-memory, such as 40GiB.")
+    return (start if config else drafts[0]), drafts
 
-    def __init__(
-        self, server: ForkServer, entry: catalog.Entry, start: expansion.Draft, job: Job, display: Display
-    ) -> None:
-        self._server, self._entry, self._display, self.job = server, entry, display, job
-        self._given = start.scenario.model_dump(exclude_unset=True) | {"ranks": job.ranks}
-        self._given |= {"batch_size": job.batch_size, "grad_accum": job.grad_accum, "gpu_memory": job.gpu_memory}
-        self.predictions = 0
 
-    def variant(self, candidate: Candidate, **changes: Any) -> expansion.Variant:
-        # A file's buckets are searched over; its optimizer and schedule are part of the maths, and stay.
-        raw = {key: value for key, value in self.job.deepspeed.items() if key != "zero_optimization"}
-        kept = {key: value for key, value in self._given.items() if key not in ("fsdp", "wrap", "init")}
-        if candidate.backend != "ds" and kept.get("optimizer_kernel") == "deepspeed":
-            del kept["optimizer_kernel"]
-        settings = kept | {"backends": [candidate.backend], "tuning": "matched", "deepspeed": raw}
-        return expansion.Variant(candidate.backend, merge(settings, candidate.settings(self.job) | changes))
+def _work(job: Job) -> dict[str, Any]:
+    """What must be the same for two setups to be ranked against each other."""
+    searched = {*SEARCHED_KEYS, "batch_size", "grad_accum"}
+    work = job.model_dump(include={*scenario_keys(Affects.WORK), "gpu", "gpu_memory"} - searched)
+    return work | {
+        "rows a step": job.batch_size * job.grad_accum,
+        "optimizer": optimizer_name(job.optimizer, job.deepspeed),
+    }
 
-    def start(self, backend: str) -> expansion.Variant:
-        return expansion.Variant("start", self._given | {"backends": [backend]})
 
-    def run(
-        self, variants: Sequence[expansion.Variant], mode: Mode = "predicted", repeats: int = 1, out: Path | None = None
-    ) -> Run:
-        drafts = expansion.expand(
-            {}, {}, {}, [variant._replace(name=f"{variant.name} {at}") for at, variant in enumerate(variants, 1)]
-        )
-        self.predictions += len(drafts) * (mode == "predicted")
-        self._display.update(0, f"{mode}: {', '.join(variant.name or '' for variant in variants)}")
-        with tempfile.TemporaryDirectory(prefix="shardbench-") as scratch:
-            folder = api.execute(
-                self._server, self._entry, drafts, mode, None, repeats, out or Path(scratch), Display(quiet=True)
+def _require_same_work(spaces: Sequence[Space]) -> None:
+    first = _work(spaces[0].job)
+    for space in spaces[1:]:
+        if differing := [key for key, value in _work(space.job).items() if value != first[key]]:
+            raise UserError(
+                f"'{spaces[0].draft.name}' and '{space.draft.name}' differ in {join(differing)}, so fit cannot rank "
+                "them. Make them the same with --set, or choose among them with --backends."
             )
-            return store.load(folder)
-
-    def drive(self, known: Knowledge, searches: Sequence[Search]) -> list[Any]:
-        """Advance the searches together, so that their predictions run side by side. Returns their answers."""
-        answers: dict[int, Any] = {}
-        while len(answers) < len(searches):
-            wanted = []
-            for number, each in enumerate(searches):
-                try:
-                    while number not in answers and (candidate := next(each)) in known.tried:
-                        pass
-                    wanted += [candidate] * (number not in answers)
-                except StopIteration as end:
-                    answers[number] = end.value
-            # Memory is the same from the second micro-batch on, and tracing more only takes longer.
-            variants = [self.variant(candidate, grad_accum=min(candidate.grad_accum, 2)) for candidate in wanted]
-            for candidate, case in zip(wanted, self.run(variants).cases if wanted else (), strict=True):
-                known.learn(candidate, case)
-        return [answers[number] for number in range(len(searches))]
 
 
-def _host_memory(asked: str | int | None, job: Job, has_gpus: bool) -> tuple[int, list[str]]:
-    if asked is not None:
-        return parse_bytes(asked), []
-    size = psutil.virtual_memory().total if has_gpus else job.node_size * ASSUMED_HOST_BYTES_PER_GPU
-    origin = "as on this machine" if has_gpus else "an assumption"
+def _final_mode(launcher: Launcher, start: Space) -> Mode:
+    visible = launcher.server.devices()
+    if not visible or modes.why_not_on_these_gpus([start.draft], visible):
+        return "predicted"
+    return "gpu" if len(visible) >= start.ranks else "emulated"
+
+
+def _host_memory(given: int | None, job: Job, mode: Mode) -> tuple[int, list[str]]:
+    if given is not None:
+        return given, []
+    size, origin = job.node_size * ASSUMED_HOST_BYTES_PER_GPU, "an assumption"
+    if MODES[mode].runs_every_rank:
+        size, origin = host.usable_memory(), "as on this machine"
     return size, [f"Offload is held to {format_bytes(size)} a node, {origin}; --host-memory changes that."]
 
 
-def _remedies(explorer: Explorer, spaces: Sequence[list[Candidate]], host_memory: int) -> list[str]:
-    """More GPUs, or a shorter length, at which the most frugal setup without offload would fit."""
-    job = explorer.job
-    if (overhead := outside_allocator(job)) >= (job.gpu_memory or 0):
-        return [f"CUDA and NCCL are allowed {format_bytes(overhead)} before any tensor. Give a larger --gpu-memory."]
-    frugal = [candidate for space in spaces for candidate in space if candidate.offload == "none"]
-    if not frugal:
-        return []
-    leanest = max(
-        frugal,
-        key=lambda each: (each.stage, each.checkpointing, -each.batch_size, each.backend == "fsdp", each.lean_buckets),
-    )
-    ranks = [job.ranks << shift for shift in range(1, 11) if job.ranks << shift <= _MAX_RANKS]
-    lengths = [job.seq_len >> shift for shift in range(1, 24) if job.seq_len >> shift >= 16]
-    remedies = []
-    for key, values, sentence in (
-        ("ranks", ranks, "It would fit on {} GPUs."),
-        ("seq_len", lengths, "It would fit at seq_len={}."),
-    ):
-        found, hopeful = (
-            None,
-            [
-                value
-                for value in values
-                if not Knowledge(job.model_copy(update={key: value}), host_memory).rules_out(leanest)
-            ],
-        )
-        # The far end goes first: if that fails, so does everything.
-        while hopeful:
-            at = len(hopeful) - 1 if found is None else len(hopeful) // 2
-            [case] = explorer.run(
-                [explorer.variant(leanest, grad_accum=min(leanest.grad_accum, 2), **{key: hopeful[at]})]
-            ).cases
-            found, hopeful = (hopeful[at], hopeful[:at]) if case.status == "ok" else (found, hopeful[at + 1 :])
-        remedies += [sentence.format(found)] if found else []
-    return remedies or [
-        f"Neither {_MAX_RANKS} GPUs nor a shorter length would fit alone; try both, LoRA, or more host memory."
+def _scope_notes(start: Space, searches: Sequence[Search], predictions: int) -> list[str]:
+    spaces = [search.space for search in searches]
+    searched = [key for key in SEARCHED_KEYS if any(key not in space.fixed_keys() for space in spaces)]
+    setups = sum(len(space.candidates) for space in spaces)
+    lines = [
+        f"{plural(predictions, 'prediction')} covered {plural(setups, 'setup')} of "
+        f"{join([*searched, 'the micro-batch'])}. A stage, offload or checkpointing that --set gives is kept."
     ]
+    if start.draft.account:
+        lines.append(f"{start.draft.name} gives the work and the starting setup. Its own tuning is not kept.")
+    return lines
 
 
-def _collective_bytes(case: Case) -> int:
-    traced = metrics.anatomy(case)
-    return (
-        sum(totals.bytes * (2 if name == "all_reduce" else 1) for name, totals in traced.collectives.items())
-        if traced
-        else 0
-    )
-
-
-def _speed(case: Case) -> float:
-    times = metrics.launch_times(case)
-    return metrics.tokens_per_step(case) * len(times) / sum(times) if times else 0
-
-
-def _untimed_cost(candidate: Candidate, case: Case) -> tuple[Any, ...]:
-    # Padding makes the same traffic differ by a few bytes, which should not decide.
-    traffic = float(f"{_collective_bytes(case):.2g}")
-    # fairscale loses a tie, as accelerate and Trainer cannot run it.
-    return candidate.cost()[:2], traffic, candidate.backend == "fairscale", metrics.training_peak(case)
-
-
-def _through_trainer(explorer: Explorer, winner: Candidate) -> list[str]:
-    """The exported launch command uses Trainer, whose FSDP keeps other tensors than a plain loop does."""
-    if winner.backend not in ("fsdp", "fsdp2") or explorer.job.driver != "native":
-        return []
-    [case] = explorer.run([explorer.variant(winner, driver="trainer", grad_accum=min(winner.grad_accum, 2))]).cases
-    if not (fit := metrics.fit(case)):
-        return [f"Through Trainer the winner ends {case.status}: {case.reason}"]
-    return [f"Through Trainer, the winner is predicted at {format_bytes(metrics.training_peak(case))}: {fit.verdict}."]
-
-
-def _rank(found: list[tuple[Candidate, Case]], is_timed: bool) -> list[tuple[Candidate, Case]]:
-    """The best of each backend, best first."""
-    if is_timed:
-        found = sorted(found, key=lambda pair: -_speed(pair[1]))
+def _recommend(
+    launcher: Launcher, name: str, start: Space, searches: Sequence[Search], mode: Mode, folder: Path, display: Display
+) -> Recommendation:
+    predictor = Predictor(launcher, display)
+    is_timed = MODES[mode].runs_every_rank
+    wanted = _MEASURED_PER_SEARCH if is_timed else 1
+    shortlists = predictor.drive({search: search.cheapest(wanted) for search in searches})
+    largest = predictor.drive({search: search.largest_batch(found[0]) for search, found in shortlists.items() if found})
+    shortlist = [Finalist(search, candidate) for search, found in shortlists.items() for candidate in found]
+    if MODES[mode].is_measured:
+        also_timed = [Finalist(*pair) for pair in largest.items()] if is_timed else []
+        measured = list(dict.fromkeys(shortlist + also_timed))
+        outcomes = finalists.measure(launcher, start, measured, mode, folder / "measured", display)
     else:
-        found = sorted(found, key=lambda pair: _untimed_cost(*pair))
-    best: dict[str, tuple[Candidate, Case]] = {}
-    for pair in found:
-        best.setdefault(pair[0].backend, pair)
-    return list(best.values())
+        outcomes = finalists.predict(predictor, start, shortlist)
+    ranked = finalists.best_of_each_search({each: outcomes.cases[each] for each in shortlist}, is_timed)
 
-
-def _search(explorer: Explorer, backends: Sequence[str], host_memory: int, gpus: int, out: Path) -> Recommendation:
-    job = explorer.job
-    known, is_timed = Knowledge(job, host_memory), gpus >= job.ranks
-    spaces = [search.space(job, backend) for backend in backends]
-    shortlists = explorer.drive(
-        known, [search.cheapest(known, space, _MEASURED_PER_BACKEND if is_timed else 1) for space in spaces]
-    )
-    shortlist = [candidate for found in shortlists for candidate in found]
-    largest = explorer.drive(known, [search.largest_batch(known, found[0]) for found in shortlists if found])
-    # What is shown comes from the candidates' own settings, and from a GPU where there is one.
-    mode: Mode = "gpu" if is_timed else "emulated" if gpus else "predicted"
-    finalists = list(dict.fromkeys(shortlist + largest * is_timed))
-    pending = [each for each in finalists if gpus or each.grad_accum > 2]
-    run = explorer.run(
-        [explorer.start(job.backend), *map(explorer.variant, pending)],
-        mode,
-        3 if is_timed else 1,
-        out / "measured" if gpus else None,
-    )
-    cases = known.tried | dict(zip(pending, run.cases[1:], strict=True))
-    ranked = _rank([(each, cases[each]) for each in shortlist if cases[each].status == "ok"], is_timed)
-    biggest = {each.backend: each for each in largest}
-    setups = [
-        Setup(
-            candidate.settings(job),
-            biggest[candidate.backend].batch_size,
-            biggest[candidate.backend].batch_size == search.MAX_BATCH,
-            _speed(cases[biggest[candidate.backend]]) or None,
-            known.room,
-        )
-        for candidate, _ in ranked
-    ]
-    notes = [
-        f"{backend}: {failed.reason}" if failed else f"{backend}: nothing fits."
-        for backend in backends
-        if backend not in [candidate.backend for candidate, _ in ranked]
-        for failed in [
-            next(
-                (
-                    case
-                    for each, case in cases.items()
-                    if each.backend == backend and case.status not in ("ok", "oom_device")
-                ),
-                None,
+    setups = []
+    for search, candidate in ranked:
+        at_largest = outcomes.cases.get(Finalist(search, largest[search]))
+        setups.append(
+            Setup(
+                settings=search.space.settings(candidate),
+                largest_batch=largest[search].batch_size,
+                is_batch_capped=largest[search].batch_size == MAX_BATCH,
+                tokens_per_second_at_largest_batch=finalists.tokens_per_second(at_largest) if at_largest else None,
+                room=search.room(candidate),
             )
-        ]
+        )
+    losers = [search for search in searches if search not in {finalist.search for finalist in ranked}]
+    failures = {search: remedies.why_no_verdict(search) for search in losers}
+    for finalist in shortlist:
+        if finalist.search in losers and outcomes.cases[finalist].status != "oom_device":
+            failures[finalist.search] = outcomes.cases[finalist].reason
+    lines = [f"{search.space.draft.name}: {reason or 'nothing fits.'}" for search, reason in failures.items()]
+    if not ranked:
+        lines += remedies.remedies(predictor, [search for search in losers if not failures[search]])
+
+    drafts = [search.space.draft_for(candidate) for search, candidate in ranked] or [start.draft]
+    jobs = [search.space.job_for(candidate, mode) for search, candidate in ranked] or [start.job]
+    run = recording.new_run(launcher, name, drafts, jobs, 1, folder.name)
+    shown = [outcomes.cases[each] for each in ranked] or [outcomes.start]
+    run.cases = [
+        outcome.model_copy(update={"name": described.name, "notes": described.notes})
+        for outcome, described in zip(shown, run.cases, strict=True)
     ]
-    notes += _through_trainer(explorer, ranked[0][0]) if ranked else _remedies(explorer, spaces, host_memory)
-    notes.append(f"{plural(explorer.predictions, 'prediction')} covered {plural(sum(map(len, spaces)), 'setup')}.")
-    start = run.cases[0].model_copy(update={"name": "start"})
-    shown = [case.model_copy(update={"name": case.backend}) for _, case in ranked] or [start]
-    store.save(run.model_copy(update={"id": out.name, "cases": shown}), out)
-    return Recommendation(load(out), setups, start, is_timed, notes)
+    run.repeats = max(1, len(shown[0].launches))
+    run.finished = True
+    store.save(run, folder)
+    lines = (
+        (notes.of_cases(run.cases) if ranked else run.cases[0].notes)
+        + lines
+        + _scope_notes(start, searches, predictor.count)
+    )
+    assert start.job.gpu_memory
+    has_verdict = not all(failures.values())
+    return Recommendation(load(folder), setups, outcomes.start, start.job.gpu_memory, is_timed, has_verdict, lines)
+
+
+def _export_winner(answer: Recommendation, folder: Path) -> list[str]:
+    """Only files for the setup that was checked are written, and none for its nearest equivalents."""
+    written = export.write_cases(answer.result.record.cases[:1], folder, allow_nearest=False)
+    return [*written.remarks, f"The winner is in {folder}. Launch it with: {written.commands[0]}"]
 
 
 def fit(
-    scenario: api.PathLike,
-    gpu_memory: str | int,
+    scenario: PathLike,
+    gpu_memory: str | int | None = None,
     *,
     host_memory: str | int | None = None,
-    config: api.PathLike | None = None,
-    out: api.PathLike = "results",
+    config: PathLike | None = None,
+    out: PathLike = "results",
     quiet: bool = False,
     server: ForkServer | None = None,
     **settings: Any,
 ) -> Recommendation:
-    """Find each backend's best setup at the scenario's precision, length and global batch, and export the winner."""
-    display, entry, limit = Display(quiet), catalog.find(scenario), parse_bytes(gpu_memory)
-    _ = host_memory is None or parse_bytes(host_memory)
-    drafts = api.draft_cases(entry, settings, {}, config or ())
-    backends = [
-        name
-        for name in dict.fromkeys(draft.backend for draft in api.draft_cases(entry, settings, {}, ()))
-        if name != "device-map"
-    ]
-    if not backends:
-        raise UserError("fit searches the data-parallel backends. Name some with --backends.")
-    with contextlib.nullcontext(server) if server else ForkServer() as server, display.running():
-        [job] = preflight.jobs(server, drafts[:1], "predicted", limit, Path(out), Display(quiet=True))
-        gpus = sum(can_stand_in(device["memory_bytes"], job) for device in preflight.devices(server))
-        host, notes = _host_memory(host_memory, job, gpus >= job.ranks)
+    """Find each backend's best setup at the scenario's precision, length and global batch, and export the winner.
+
+    Other keywords are scenario keys, such as `gpu`.
+    """
+    display = Display(quiet)
+    entry = catalog.find(scenario)
+    if gpu_memory is not None:
+        settings["gpu_memory"] = gpu_memory
+    start_draft, drafts = _drafts(entry, settings, config)
+    given_host_memory = None if host_memory is None else parse_memory_size(host_memory)
+    with launcher_for(server) as launcher, display.running():
+        gpu_count = len(launcher.server.devices())
+        models = preflight.describe_models(launcher.server, [draft.scenario for draft in (start_draft, *drafts)])
+        start, *spaces = (
+            Space(draft, facts, modes.ranks_for(draft, "predicted", gpu_count))
+            for draft, facts in zip((start_draft, *drafts), models.facts, strict=True)
+        )
+        _require_same_work([start, *spaces])
+        launch.preload(launcher, "predicted", [], models.modules)
+        mode = _final_mode(launcher, start)
+        host_bytes, host_notes = _host_memory(given_host_memory, start.job, mode)
+        searches = [Search(space, host_bytes, given_host_memory is not None) for space in spaces]
         folder = store.new_folder(Path(out), f"fit-{entry.name}")
         try:
-            answer = _search(Explorer(server, entry, drafts[0], job, display), backends, host, gpus, folder)
+            answer = _recommend(launcher, entry.name, start, searches, mode, folder, display)
         except KeyboardInterrupt:
             with contextlib.suppress(OSError):
                 folder.rmdir()
-            raise KeyboardInterrupt from None  # its partial result was a search step, and is gone
+            raise
+    answer.notes.extend(host_notes)
     if answer.setups:
-        [command] = export.write_cases(answer.result.record.cases[:1], folder / "winner")
-        notes.append(f"The winner is in {folder / 'winner'}. Launch it with: {command}")
-    answer.notes.extend(notes)
+        answer.notes.extend(_export_winner(answer, folder / "winner"))
     return answer

@@ -1,174 +1,131 @@
-"""Search one backend's settings for the cheapest that fits. It proposes candidates and never runs one itself."""
+"""Search one space for the cheapest setup that fits. A search proposes candidates, and never runs one itself."""
 
-import itertools
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardbench.analysis import metrics
-from shardbench.backends.limits import why_unsupported
 from shardbench.backends.registry import BACKENDS
+from shardbench.commands.fit.space import MAX_BATCH, Candidate, Space
 from shardbench.hardware import capacity
+from shardbench.interop.deepspeed_import import optimizer_name
 from shardbench.schema.job import Job
 from shardbench.schema.record import Case
 from shardbench.units import GIB
 
-OFFLOADS = ("none", "optimizer", "all")
-# What a rank's interpreter and CUDA libraries take on the host, which a prediction does not see. An allowance.
+# An allowance for what a rank's interpreter and CUDA libraries take on the host, which a prediction does not see.
 HOST_BYTES_PER_RANK = 2 * GIB
-_LEAN_SUB_GROUP = 10**8
-MAX_BATCH = 4096
+_PACKED_BYTES_PER_WEIGHT = 0.5
 
 
-class Candidate(NamedTuple):
-    backend: str
-    stage: int
-    offload: str
-    checkpointing: bool
-    batch_size: int
-    grad_accum: int
-    lean_buckets: bool = False
-
-    def cost(self) -> tuple[int, ...]:
-        """Offload is slowest, then recomputation, then each further pass of the weights through the network."""
-        passes = (3 if self.stage == 3 else 2) * self.grad_accum
-        return OFFLOADS.index(self.offload), self.checkpointing, passes, self.grad_accum, self.lean_buckets, -self.stage
-
-    def settings(self, job: Job) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"stage": self.stage} if BACKENDS[self.backend].stages else {}
-        chosen |= {"offload": self.offload, "activation_checkpointing": self.checkpointing}
-        chosen |= {"batch_size": self.batch_size, "grad_accum": self.grad_accum}
-        if self.lean_buckets:
-            zero = {"reduce_bucket_size": max(1, job.facts.hidden_size**2 // 4)}
-            if self.stage == 3:
-                tenth = job.facts.trainable_parameters // job.ranks // 10 + 1
-                zero |= {
-                    "sub_group_size": min(_LEAN_SUB_GROUP, tenth),
-                    "stage3_max_live_parameters": job.facts.block_parameters // 2,
-                }
-            chosen["deepspeed"] = {"zero_optimization": zero}
-        return chosen
-
-    def saves_at_least_as_much_as(self, other: "Candidate") -> bool:
-        # Accumulating keeps gradients alive through forward, so it is not comparable with not accumulating.
-        return (
-            (self.backend, self.grad_accum > 1, self.offload) == (other.backend, other.grad_accum > 1, other.offload)
-            and self.stage >= other.stage
-            and self.checkpointing >= other.checkpointing
-            and self.batch_size <= other.batch_size
-            and self.lean_buckets >= other.lean_buckets
-        )
+def has_no_verdict(case: Case) -> bool:
+    """Whether a prediction failed, or had to guess, so that it says nothing about fitting."""
+    return case.status != "oom_device" and (case.status != "ok" or metrics.fit(case) is None)
 
 
-def space(job: Job, backend: str) -> list[Candidate]:
-    """Every supported candidate that keeps the job's rows per step, cheapest first."""
-    rows = job.batch_size * job.grad_accum
-    sizes = [size for size in range(1, min(rows, MAX_BATCH) + 1) if rows % size == 0 and rows // size <= MAX_BATCH]
-    axes = (BACKENDS[backend].stages or (0,), OFFLOADS, (False, True), sizes, (False, True))
-    found = []
-    for stage, offload, checkpointing, size, lean in itertools.product(*axes):
-        kernel = job.optimizer_kernel if backend == "ds" or job.optimizer_kernel != "deepspeed" else "fused"
-        changes = {"backend": backend, "stage": stage, "offload": offload, "optimizer_kernel": kernel}
-        if (not lean or (backend == "ds" and stage)) and not why_unsupported(job.model_copy(update=changes)):
-            found.append(Candidate(backend, stage, offload, checkpointing, size, rows // size, lean))
-    return sorted(found, key=Candidate.cost)
+def _least_state_bytes(job: Job, candidate: Candidate) -> tuple[float, float]:
+    """Lower bounds on what stays on a rank's GPU, and on its node's host, between steps."""
+    facts = job.facts
+    master = 4 if job.master_dtype == "float32" else 2
+    compute = 4 if job.compute_dtype == "float32" else 2
+    has_moments = optimizer_name(job.optimizer, job.deepspeed) == "adam"
+    moments = 2 * master * facts.trainable_parameters if has_moments else 0
+    frozen_bytes = _PACKED_BYTES_PER_WEIGHT if job.quantize != "none" else compute
+    frozen = frozen_bytes * (facts.parameters - facts.trainable_parameters)
+    weights = master * facts.trainable_parameters + frozen
+    shards = job.ranks // job.replicas if candidate.stage else 1
+    whole_weights = 0.0
+    if BACKENDS[job.backend].keeps_whole_weights(candidate.stage):
+        whole_weights = compute * facts.trainable_parameters + frozen
+    if candidate.offload == "none":
+        return max(whole_weights, weights / shards) + moments / shards, 0
+    if candidate.offload == "optimizer":
+        return whole_weights, moments / shards * job.node_size
+    if candidate.offload == "all":
+        return 0, (weights + moments) / shards * job.node_size
+    return 0, 0
 
 
-class Knowledge:
-    """What the predictions so far rule out. The searches of all backends share it."""
+class Search:
+    """The predictions that were made in one space, and what they rule out."""
 
-    def __init__(self, job: Job, host_memory: int) -> None:
-        assert job.gpu_memory
-        self.job, self.host_memory = job, host_memory
-        self.room = capacity.allocator_capacity(job)
+    def __init__(self, space: Space, host_memory: int, is_host_memory_known: bool = False) -> None:
+        self.space = space
         self.tried: dict[Candidate, Case] = {}
-        # With and without checkpointing: the least that a row was seen to keep for backward.
+        self._host_memory = host_memory
+        self._is_host_memory_known = is_host_memory_known
+        # With and without checkpointing, the fewest bytes that a row was seen to keep for backward.
         self._row_bytes: dict[bool, float] = {}
 
-    def host_need(self, case: Case) -> int:
-        return (metrics.host_peak(case) or 0) + self.job.node_size * HOST_BYTES_PER_RANK
+    def room(self, candidate: Candidate) -> int:
+        return capacity.allocator_capacity(self.space.job_for(candidate))
 
     def fits(self, case: Case, or_tightly: bool = False) -> bool:
         fit = metrics.fit(case)
-        is_safe = fit is None or fit.verdict == "fits" or or_tightly
-        return (
-            case.status == "ok"
-            and is_safe
-            and (case.settings["offload"] == "none" or self.host_need(case) <= self.host_memory)
-        )
+        if case.status != "ok" or fit is None or (fit.verdict != "fits" and not or_tightly):
+            return False
+        if case.settings["offload"] == "none" and not self._is_host_memory_known:
+            return True
+        return (metrics.host_peak(case) or 0) + self.space.job.node_size * HOST_BYTES_PER_RANK <= self._host_memory
 
     def learn(self, candidate: Candidate, case: Case) -> None:
         self.tried[candidate] = case
         if traced := metrics.anatomy(case):
             kept = traced.moments["after_forward"]
             per_row = (kept.get("activations", 0) + kept.get("logits", 0)) / candidate.batch_size
-            self._row_bytes[candidate.checkpointing] = min(
-                per_row, self._row_bytes.get(candidate.checkpointing, per_row)
-            )
+            earlier = self._row_bytes.get(candidate.checkpointing, per_row)
+            self._row_bytes[candidate.checkpointing] = min(per_row, earlier)
 
-    def _state_bytes(self, candidate: Candidate) -> tuple[float, float]:
-        """Lower bounds on what stays on a rank's GPU, and on its node's host, between steps."""
-        job, facts = self.job, self.job.facts
-        master, compute = (2 if dtype != "float32" else 4 for dtype in (job.master_dtype, job.compute_dtype))
-        moments = 2 * master * facts.trainable_parameters * (job.optimizer == "adamw")
-        weights = master * facts.trainable_parameters + (facts.parameters - facts.trainable_parameters) * (
-            0.5 if job.quantize != "none" else compute
-        )
-        shards = job.ranks // job.replicas if candidate.stage else 1
-        if candidate.offload == "all":
-            return 0, (weights + moments) / shards * job.node_size
-        keeps_whole_weights = candidate.stage < 3 and candidate.backend in ("ds", "fairscale")
-        whole = weights * compute / master if keeps_whole_weights and job.quantize == "none" and not job.lora else 0
-        if candidate.offload == "optimizer":
-            return whole, moments / shards * job.node_size
-        return max(whole, weights / shards) + moments / shards, 0
+    def cannot_hold_state(self, candidate: Candidate, activation_bytes: float = 0, **changes: Any) -> bool:
+        job = self.space.job_for(candidate, **changes)
+        device_bytes, host_bytes = _least_state_bytes(job, candidate)
+        return device_bytes + activation_bytes > capacity.allocator_capacity(job) or host_bytes > self._host_memory
 
     def rules_out(self, candidate: Candidate) -> bool:
-        device, host = self._state_bytes(candidate)
         # A little of what was seen does not grow with the batch.
-        activations = 0.9 * self._row_bytes.get(candidate.checkpointing, 0) * candidate.batch_size
-        if device + activations > self.room or host > self.host_memory:
+        activation_bytes = 0.9 * self._row_bytes.get(candidate.checkpointing, 0) * candidate.batch_size
+        if self.cannot_hold_state(candidate, activation_bytes):
             return True
         failed = (other for other, case in self.tried.items() if case.status == "oom_device")
         return any(other.saves_at_least_as_much_as(candidate) for other in failed)
 
+    # These yield each candidate that they want predicted, and find its outcome in `tried` when they are resumed.
 
-# A search yields each candidate that it wants predicted, and finds the outcome in `Knowledge.tried` when resumed.
-Search = Generator[Candidate, None, Any]
-
-
-def cheapest(known: Knowledge, candidates: list[Candidate], wanted: int = 1) -> Search:
-    """The first `wanted` that fit with room to spare; failing that, the first that fits tightly."""
-    found: list[Candidate] = []
-    for candidate in candidates:
-        if len(found) < wanted and (candidate in known.tried or not known.rules_out(candidate)):
+    def cheapest(self, wanted: int = 1) -> Generator[Candidate, None, list[Candidate]]:
+        """The first `wanted` that fit with room to spare, or failing that, the first that fits tightly."""
+        found = []
+        for candidate in self.space.candidates:
+            if candidate not in self.tried and self.rules_out(candidate):
+                continue
             yield candidate
-            found += [candidate] * known.fits(known.tried[candidate])
-            if known.tried[candidate].status == "crashed":
+            case = self.tried[candidate]
+            if self.fits(case):
+                found.append(candidate)
+            # What keeps one candidate from a verdict would keep the others from one too.
+            if len(found) == wanted or (has_no_verdict(case) and case.status != "unsupported"):
                 break
-    return (
-        found
-        or [each for each in candidates if each in known.tried and known.fits(known.tried[each], or_tightly=True)][:1]
-    )
+        tight = [candidate for candidate, case in self.tried.items() if self.fits(case, or_tightly=True)]
+        return found or tight[:1]
 
-
-def largest_batch(known: Knowledge, start: Candidate) -> Search:
-    """The largest micro-batch that fits with the start's other settings. Memory is close to linear in it."""
-    fits, fails, best = start.batch_size, MAX_BATCH + 1, start
-    while fails - fits > 1:
-        case = known.tried[best]
-        traced, peak = metrics.anatomy(case), metrics.training_peak(case) or 0
-        assert traced
-        growing = max(
-            sum(traced.moments[moment].get(role, 0) for role in ("activations", "logits"))
-            for moment in ("peak", "after_forward")
-        )
-        spare = known.room * (1 - capacity.TIGHT_MARGIN) - peak
-        guess = fits + max(1, int(0.9 * spare / max(1, growing / fits)))
-        size = guess if guess < fails and fails > MAX_BATCH else min(guess, (fits + fails) // 2)
-        trial = start._replace(batch_size=size, grad_accum=1)
-        yield trial
-        if known.fits(known.tried[trial]):
-            fits, best = size, trial
-        else:
-            fails = size
-    return best
+    def largest_batch(self, start: Candidate) -> Generator[Candidate, None, Candidate]:
+        """The largest micro-batch that fits with the start's other settings. Memory is close to linear in it."""
+        best = start
+        smallest_failure = MAX_BATCH + 1
+        while smallest_failure - best.batch_size > 1:
+            case = self.tried[best]
+            traced = metrics.anatomy(case)
+            assert traced
+            growing_bytes = max(
+                traced.moments[moment].get("activations", 0) + traced.moments[moment].get("logits", 0)
+                for moment in ("peak", "after_forward")
+            )
+            spare_bytes = self.room(best) * (1 - capacity.TIGHT_MARGIN) - (metrics.training_peak(case) or 0)
+            size = best.batch_size + max(1, int(0.9 * spare_bytes / max(1, growing_bytes / best.batch_size)))
+            if size >= smallest_failure or smallest_failure <= MAX_BATCH:
+                size = min(size, (best.batch_size + smallest_failure) // 2)
+            trial = start._replace(batch_size=size, grad_accum=1)
+            yield trial
+            if self.fits(self.tried[trial]):
+                best = trial
+            else:
+                smallest_failure = size
+        return best

@@ -13,7 +13,7 @@ from shardbench.errors import Unsupported, UserError
 from shardbench.schema.record import Effective
 from shardbench.schema.scenario import Options, is_function_reference
 from shardbench.schema.worker_modules import LORA_MODULE
-from shardbench.worker.workload import custom, models, wrap_policy
+from shardbench.worker.workload import custom, models, tasks, wrap_policy
 from shardbench.worker.workload.deferred_init import Recipe, Recorder
 
 
@@ -21,17 +21,17 @@ def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Where the model keeps its rates, as (module, attribute). LoRA's own are not among them."""
     rates = []
     for name, module in model.named_modules():
-        keys = (
-            ["p"]
-            if isinstance(module, nn.Dropout)
-            else [key for key, value in vars(module).items() if "dropout" in key and type(value) is float]
-        )
-        rates += [(module, key) for key in keys if "lora_dropout" not in name]
+        if "lora_dropout" in name:
+            continue
+        if isinstance(module, nn.Dropout):
+            rates.append((module, "p"))
+        else:
+            rates += [(module, key) for key, value in vars(module).items() if "dropout" in key and type(value) is float]
     return rates
 
 
 def load_adapters() -> Any:
-    """Not at the top: it takes a second, and bitsandbytes asks the CUDA driver, which a fork server must not."""
+    """This import is put off because it takes a second, and because bitsandbytes starts the CUDA driver."""
     return importlib.import_module(LORA_MODULE)
 
 
@@ -40,15 +40,20 @@ def is_4bit(module: nn.Module) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """As it was before LoRA wrapped its layer."""
+    """A weight's name as it was before LoRA wrapped its layer."""
     return name.replace(".base_layer", "")
 
 
 class Blueprint:
+    # A model that a function builds has neither.
+    task: tasks.Task | None = None
+    declared_dtype: str | None = None
+
     def __init__(self, options: Options, online: bool = False, packed_dtype: torch.dtype | None = None) -> None:
         self._options, self._online = options, online
         if options.lora:
-            load_adapters()  # before the recorder, which would see the tensors that it makes
+            # This comes before the recorder, which would otherwise see the tensors that the import makes.
+            load_adapters()
         with self._construct() as recorder:
             self.model: nn.Module = self.parts.model.train()
             self.config = self.model.config if isinstance(self.model, PreTrainedModel) else None
@@ -68,11 +73,16 @@ class Blueprint:
 
     def _construct(self) -> Recorder:
         options = self._options
-        if not is_function_reference(options.model):
-            config = models.load_config(options, self._online)
-            build = lambda: custom.Parts(models.construct(config, options))  # noqa: E731
-        else:
+        if is_function_reference(options.model):
+            if options.task:
+                raise UserError("A model function makes its own model and batch, so task does not apply. Leave it out.")
             build = partial(custom.call, custom.find_function(str(options.model)), options.model_args)
+        else:
+            config = models.load_config(options, self._online)
+            models.refuse_other_quantization(config, options)
+            self.declared_dtype = models.declared_dtype(config)
+            self.task = tasks.choose(config, options.task)
+            build = partial(self._build_from_config, config, self.task)
         # Whatever cannot be deferred is drawn now, and must be the same on every rank.
         torch.manual_seed(0)
         with Recorder() as recorder:
@@ -80,6 +90,9 @@ class Blueprint:
         if is_function_reference(options.model):
             self._configure_custom_model(self.parts.model)
         return recorder
+
+    def _build_from_config(self, config: Any, task: tasks.Task) -> custom.Parts:
+        return custom.Parts(models.construct(config, task, self._options), loss=task.loss)
 
     def _configure_custom_model(self, model: nn.Module) -> None:
         if self._options.dropout is not None:
@@ -129,12 +142,10 @@ class Blueprint:
 
     def pretrained(self) -> dict[str, Tensor]:
         """The checkpoint's tensors, by the names of this model's weights and buffers."""
-        is_custom = is_function_reference(self._options.model)
-        stored = (
-            custom.pretrained_weights(self.parts)
-            if is_custom
-            else models.pretrained_weights(self._options, self._online)
-        )
+        if self.task:
+            stored = models.pretrained_weights(self._options, self.task, self._online)
+        else:
+            stored = custom.pretrained_weights(self.parts)
         # A file holds a tied weight under any one of its names.
         aliases: dict[Tensor, list[str]] = {}
         for name, tensor in [*self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()]:
@@ -156,7 +167,8 @@ class Blueprint:
             torch.default_generator.manual_seed(rows.start)
             return self.parts.batch(len(rows), self._options.seq_len)
         if self.config:
-            return models.make_batch(self.config, rows, self._options.seq_len)
+            task = self.task or tasks.of_model(self.model)
+            return task.make_batch(self.config, rows, self._options.seq_len)
         return custom.token_batch(self.model, rows, self._options.seq_len)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:

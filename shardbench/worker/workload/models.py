@@ -1,4 +1,4 @@
-"""transformers models: their config, class, batches and pretrained weights."""
+"""transformers models: their config, their construction and their pretrained weights."""
 
 import ctypes
 import inspect
@@ -10,14 +10,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.models.auto import modeling_auto
 
 from shardbench.errors import Unsupported, UserError, closest, suggest
 from shardbench.schema.scenario import Options
+from shardbench.worker.workload.tasks import Task
 
 _DROPOUT_KEY = re.compile(r"dropout|pdrop")
-_MASKED_SHARE = 0.15
-_IGNORED_LABEL = -100
 
 
 def first_line(error: BaseException) -> str:
@@ -43,7 +41,9 @@ def refuse_unread_keys(settings: dict[str, Any], config: Any, model: nn.Module) 
     known = {*type(config)().to_dict(), *config.attribute_map}
     code = "".join(inspect.getsource(inspect.getmodule(kind)) for kind in {type(config), type(model)})  # type: ignore[arg-type]
     for key in (
-        settings.keys() - known - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation"}
+        settings.keys()
+        - known
+        - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation", "quantization_config"}
     ):
         if not re.search(rf"\b{re.escape(key)}\b", code):
             hint = suggest(key, known) if closest(key, known) else "Remove it."
@@ -80,34 +80,45 @@ def load_config(options: Options, online: bool) -> Any:
     return config
 
 
-def task_of(config: Any) -> str:
-    kind, declared = config.model_type, "".join(config.architectures or ())
-    for task in ("CausalLM", "Seq2SeqLM", "MaskedLM"):
-        if f"AutoModelFor{task}" in (getattr(config, "auto_map", None) or ()):
-            return task
-    if config.is_encoder_decoder and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
-        return "Seq2SeqLM"
-    is_decoder = getattr(config, "is_decoder", False) or "CausalLM" in declared
-    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
-        return "MaskedLM"
-    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return "CausalLM"
-    raise UserError(f"A {kind} model has no language-model head, so it has no loss to train on. Choose another.")
+def declared_dtype(config: Any) -> str | None:
+    dtype = config.dtype or config.get_text_config().dtype
+    return str(dtype).removeprefix("torch.") if dtype else None
 
 
-def _auto_class(config: Any) -> Any:
-    return getattr(transformers, f"AutoModelFor{task_of(config)}")
+def refuse_other_quantization(config: Any, options: Options) -> None:
+    """from_pretrained would load such a checkpoint quantized, so building it in 16 bits would be another job."""
+    settings = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    if not settings:
+        return
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    method = settings.get("quant_method", "bitsandbytes")
+    if method == "bitsandbytes":
+        is_4bit = settings.get("load_in_4bit") or settings.get("_load_in_4bit")
+        method = f"bitsandbytes {settings.get('bnb_4bit_quant_type', 'fp4') if is_4bit else '8-bit'}"
+    if method != "bitsandbytes nf4":
+        raise UserError(
+            f"The model's quantization_config asks for {method}, which shardbench cannot build. "
+            "To train it unquantized, give the unquantized model, or a copy of the config without that block."
+        )
+    if options.quantize != "nf4":
+        raise UserError(
+            "The model's quantization_config asks for bitsandbytes nf4, whose weights are frozen. "
+            "Add --set quantize=nf4, and adapters to train, such as --set lora.r=16."
+        )
 
 
-def construct(config: Any, options: Options) -> nn.Module:
+def construct(config: Any, task: Task, options: Options) -> nn.Module:
     attention = options.attention
     choice = {"attn_implementation": attention} if attention else {}
     try:
-        return _auto_class(config).from_config(
+        return task.auto_class.from_config(
             config, dtype=torch.float32, trust_remote_code=options.trust_remote_code, **choice
         )
     except (ValueError, ImportError) as error:
-        if attention is None:  # the survey has built it without one, so only the attention can be at fault
+        # The launcher has had the model built with its default attention, so only that choice can be at fault.
+        if attention is None:
             raise
         raise Unsupported(f"attention={attention} is not available for this model: {first_line(error)}") from error
 
@@ -118,37 +129,19 @@ def max_length(config: Any, model: nn.Module) -> int | None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     for name, module in model.named_modules():
         if limit and name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return limit - module.padding_idx - 1  # RoBERTa counts positions from after its padding
+            # RoBERTa counts positions from after its padding token.
+            return limit - module.padding_idx - 1
     return limit
 
 
-def random_tokens(vocabulary: int, rows: range, length: int) -> Tensor:
-    """Each row is seeded by its place in the global batch, so every way of splitting that batch trains on the same."""
-    return torch.stack(
-        [torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(row)) for row in rows]
-    )
-
-
-def make_batch(config: Any, rows: range, length: int) -> dict[str, Tensor]:
-    vocabulary = config.get_text_config().vocab_size
-    tokens = random_tokens(vocabulary, rows, length)
-    if task_of(config) != "MaskedLM":
-        return {"input_ids": tokens, "labels": tokens}
-    masked = torch.arange(length) % round(1 / _MASKED_SHARE) == 0
-    return {
-        "input_ids": tokens.masked_fill(masked, vocabulary - 1),
-        "labels": tokens.masked_fill(~masked, _IGNORED_LABEL),
-    }
-
-
-def pretrained_weights(options: Options, online: bool) -> dict[str, Tensor]:
+def pretrained_weights(options: Options, task: Task, online: bool) -> dict[str, Tensor]:
     """The checkpoint by the model's own names. In the files' dtype its tensors are mapped, not copied."""
     if isinstance(options.model, dict):
         raise UserError("An inline architecture has no pretrained weights. Give a Hub id or a folder as the model.")
     config = load_config(options, online)
     config.dtype = None
     try:
-        model, report = _auto_class(config).from_pretrained(
+        model, report = task.auto_class.from_pretrained(
             options.model,
             config=config,
             dtype="auto",

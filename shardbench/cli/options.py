@@ -1,0 +1,60 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    table = "table"
+    md = "md"
+    csv = "csv"
+    json = "json"
+
+
+class ProseFormat(StrEnum):
+    table = "table"
+    md = "md"
+
+
+class InspectFormat(StrEnum):
+    table = "table"
+    md = "md"
+    json = "json"
+
+
+class ReportFormat(StrEnum):
+    table = "table"
+    md = "md"
+    csv = "csv"
+    json = "json"
+    html = "html"
+    github_benchmark = "github-benchmark"
+    pytest_benchmark = "pytest-benchmark"
+
+
+FORMAT = typer.Option("--format", case_sensitive=False, help="How the answer is printed.")
+RESULT_HELP = "A run's folder, or its result.json."
+
+Scenario = Annotated[
+    str, typer.Argument(metavar="SCENARIO", help="A built-in name, a YAML file, a Hugging Face model id or a folder.")
+]
+ResultPath = Annotated[Path, typer.Argument(metavar="RESULT", help=RESULT_HELP)]
+Backends = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Such as ds, fairscale, fsdp, fsdp2, ddp and device-map.")
+]
+Ranks = Annotated[int | None, typer.Option(metavar="N", help="Default: every visible GPU; else 2 on CPU, or 8.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key; `shardbench keys` lists them.")
+]
+Vary = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One case per value; several multiply.")]
+Configs = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A DeepSpeed or accelerate config to run.")]
+Repeats = Annotated[int | None, typer.Option(metavar="N", help="Launches per case. Default: 5 on GPUs, 3 on CPU.")]
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="A GPU from `shardbench gpus`, or a YAML file.")]
+GpuMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Each GPU's memory: exact, as 40GiB, or a card's label, as 80GB.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the run's folder is created.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="How long a launch may make no progress.")]

@@ -1,0 +1,175 @@
+"""The commands that run models."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardbench.cli import options
+from shardbench.cli.options import FORMAT, Format
+from shardbench.cli.output import notice
+
+if TYPE_CHECKING:
+    from shardbench.launcher.cluster.membership import Member
+    from shardbench.result import Result
+
+
+def _print_result(work: "Callable[[], Result]", form: Format) -> None:
+    from shardbench.launcher.recording import Interrupted
+    from shardbench.report import notes, summary
+    from shardbench.report.table import printable
+    from shardbench.result import load
+
+    try:
+        result = work()
+        code = 0 if result.ok and result.record.finished else 1
+    except Interrupted as interruption:
+        result = load(interruption.folder)
+        code = 130
+    next_step = "" if result.record.finished else "; `shardbench resume` can finish it"
+    notice(f"Saved in {result.path}{next_step}\n")
+    print(summary.render([result.record], form))
+    if form in (Format.csv, Format.json):
+        # These formats have no place for what was assumed, and it must not go unsaid.
+        for line in notes.of_cases(result.record.cases, lambda case: case.notes):
+            notice(printable(line))
+    raise typer.Exit(code)
+
+
+def run(
+    scenario: options.Scenario,
+    backends: options.Backends = None,
+    ranks: options.Ranks = None,
+    mode: Annotated[
+        str, typer.Option("--mode", metavar="MODE", help="auto, gpu, emulated, cpu or predicted.")
+    ] = "auto",
+    settings: options.Settings = None,
+    vary: options.Vary = None,
+    config: options.Configs = None,
+    repeats: options.Repeats = None,
+    gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
+    out: options.Out = Path("results"),
+    form: Annotated[Format, FORMAT] = Format.table,
+    timeout: options.Timeout = None,
+) -> None:
+    """Run a scenario under each backend, and compare them."""
+    from shardbench.commands.run import run
+    from shardbench.launcher.cluster import membership
+    from shardbench.planning import flags
+
+    keywords = flags.command_line_settings(
+        settings or [], backends=backends, ranks=ranks, gpu=gpu, gpu_memory=gpu_memory
+    )
+    keywords |= {"mode": mode, "vary": flags.parse_variations(vary or []), "config": config or []}
+    keywords |= {"repeats": repeats, "out": out, "timeout": timeout}
+    if member := membership.this_member():
+        _run_on_cluster(member, scenario, keywords, form)
+    else:
+        _print_result(lambda: run(scenario, **keywords), form)
+
+
+def _run_on_cluster(member: "Member", scenario: str, keywords: dict[str, Any], form: Format) -> None:
+    from shardbench.commands.run import run
+    from shardbench.launcher.cluster.follower import Follower
+    from shardbench.launcher.cluster.leader import ClusterLauncher
+    from shardbench.launcher.cluster.membership import drop_torchruns_thread_limit
+    from shardbench.launcher.fork_server import ForkServer
+
+    drop_torchruns_thread_limit()
+    if member.rank == 0:
+        with contextlib.closing(ClusterLauncher(member, keywords["out"])) as launcher:
+            _print_result(lambda: run(scenario, server=launcher, **keywords), form)
+    else:
+        with ForkServer() as server:
+            Follower(member, keywords["out"], server).follow()
+
+
+def predict(
+    scenario: options.Scenario,
+    backends: options.Backends = None,
+    ranks: options.Ranks = None,
+    settings: options.Settings = None,
+    vary: options.Vary = None,
+    config: options.Configs = None,
+    repeats: options.Repeats = None,
+    gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
+    out: options.Out = Path("results"),
+    form: Annotated[Format, FORMAT] = Format.table,
+    timeout: options.Timeout = None,
+) -> None:
+    """Predict GPU memory with no GPU: run, with --mode predicted."""
+    run(scenario, backends, ranks, "predicted", settings, vary, config, repeats, gpu, gpu_memory, out, form, timeout)
+
+
+def resume(
+    result: options.ResultPath,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that the result names, such as a model function.")
+    ] = False,
+    form: Annotated[Format, FORMAT] = Format.table,
+    timeout: options.Timeout = None,
+) -> None:
+    """Finish an interrupted run, without repeating its finished launches."""
+    from shardbench.commands.resume import resume
+
+    _print_result(lambda: resume(result, trust_code=trust_code, timeout=timeout), form)
+
+
+def fit(
+    scenario: options.Scenario,
+    gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The memory of each node.")] = None,
+    ranks: options.Ranks = None,
+    ranks_per_node: Annotated[int | None, typer.Option(metavar="N", help="Default: up to 8.")] = None,
+    backends: options.Backends = None,
+    settings: options.Settings = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The setup to start from.")] = None,
+    out: options.Out = Path("results"),
+    form: Annotated[Format, FORMAT] = Format.table,
+) -> None:
+    """Find the fastest setup that fits, without changing the training maths."""
+    from shardbench.commands.fit.command import fit
+    from shardbench.planning import flags
+
+    keys = flags.command_line_settings(
+        settings or [], backends=backends, ranks=ranks, ranks_per_node=ranks_per_node, gpu=gpu, gpu_memory=gpu_memory
+    )
+    answer = fit(scenario, host_memory=host_memory, config=config, out=out, **keys)
+    notice(f"Saved in {answer.result.path}\n")
+    print(answer.render(form))
+    if form in (Format.csv, Format.json):
+        notice("\n".join(answer.notes))
+    raise typer.Exit(0 if answer.setups else 1)
+
+
+def validate(
+    scenario: options.Scenario = "validation",
+    minutes: Annotated[
+        float, typer.Option(min=0.1, max=10_000, help="Stop after this long, and keep what finished.")
+    ] = 8.5,
+    out: options.Out = Path("results"),
+    form: Annotated[Format, FORMAT] = Format.table,
+) -> None:
+    """Predict each case, measure it emulated on one GPU, and print the prediction's error."""
+    from shardbench.commands import validate
+
+    predicted, measured = validate.predict_and_measure(scenario, minutes * 60, out)
+    for result in (predicted, measured):
+        if result:
+            notice(f"Saved in {result.path}")
+    print(validate.render(predicted.record if predicted else None, measured.record if measured else None, form))
+    raise typer.Exit(0 if predicted and predicted.ok and measured and measured.ok else 1)
+
+
+def doctor() -> None:
+    """Check the GPUs, the libraries and the compilers, and say what each backend can do here."""
+    from shardbench.commands import doctor
+
+    report, is_healthy = doctor.examine()
+    print(report)
+    raise typer.Exit(0 if is_healthy else 1)

@@ -1,0 +1,122 @@
+"""The notes that say what was assumed, overridden or left out in a case, and which flag changes it."""
+
+from typing import Any
+
+from shardbench.backends.limits import needs_unfused_optimizer
+from shardbench.backends.registry import BACKENDS
+from shardbench.documents import flatten, show
+from shardbench.errors import UserError
+from shardbench.planning import target_gpu
+from shardbench.planning.draft import Draft
+from shardbench.planning.layers import Origin
+from shardbench.planning.resolve import uses_model_dtype
+from shardbench.schema.job import Job
+from shardbench.schema.scenario import Scenario
+from shardbench.schema.validation import validate
+from shardbench.units import join
+
+# The keys that decide most of a job's memory. A reader must be told if the user did not choose one of them.
+_DECISIVE_KEYS = ("ranks", "batch_size", "seq_len", "grad_accum", "precision", "optimizer", "activation_checkpointing")
+# A config file stands for the user's real job, so whatever else it leaves open matters too.
+_DECISIVE_WITH_A_FILE = (*_DECISIVE_KEYS, "stage", "grad_clip", "driver", "init")
+
+
+def _setting(job: Job, key: str) -> str:
+    return f"{key}={show(job.model_dump(include={key})[key])}"
+
+
+def _is_decided_elsewhere(draft: Draft, job: Job, key: str) -> bool:
+    backend = BACKENDS[job.backend]
+    if key == "ranks":
+        return backend.uses_device_map
+    if key == "stage":
+        return backend.stages is None
+    if key == "optimizer":
+        return "optimizer.type" in flatten(job.deepspeed)
+    if draft.account and draft.account.total_batch and draft.account.total_batch[1] == key:
+        return True
+    # A raw DeepSpeed key may have replaced the default.
+    return key != "precision" and getattr(job, key) != getattr(draft.scenario, key)
+
+
+def _left_open(draft: Draft, job: Job) -> list[str]:
+    by_source: dict[str, list[str]] = {}
+    for key in _DECISIVE_WITH_A_FILE if draft.account else _DECISIVE_KEYS:
+        origin = draft.origin(key)
+        is_chosen = origin in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH) or (origin and not draft.account)
+        if is_chosen or _is_decided_elsewhere(draft, job, key):
+            continue
+        source = origin.value if origin else "shardbench's defaults"
+        if key == "precision" and uses_model_dtype(draft):
+            source = f"the model's config, which declares {job.facts.declared_dtype or 'no dtype'}"
+        by_source.setdefault(source, []).append(_setting(job, key))
+    if not by_source:
+        return []
+    if not draft.account:
+        [settings] = by_source.values()
+        return [f"Assumed: {', '.join(settings)}. Change any with --set KEY=VALUE."]
+    parts = [f"{join(settings)} from {source}" for source, settings in by_source.items()]
+    return [f"The file leaves open, and this run takes: {'; '.join(parts)}. Change any with --set KEY=VALUE."]
+
+
+def _is_same_value(draft: Draft, key: str, written: Any) -> bool:
+    try:
+        return getattr(validate(Scenario, {"model": "any", key: written}), key) == getattr(draft.scenario, key)
+    except UserError:
+        return False
+
+
+def _overrides(draft: Draft, job: Job) -> list[str]:
+    """With a config file there are three sources, so each value that lost to another is named."""
+    if draft.account is None:
+        return []
+    notes = []
+    for layer in draft.layers:
+        if layer.origin not in (Origin.BUILT_IN, Origin.SCENARIO, Origin.CONFIG_FILE):
+            continue
+        for key, written in layer.settings.items():
+            winner = draft.origin(key)
+            if winner is None or winner in (layer.origin, Origin.SEARCH) or key in ("model", *draft.varied):
+                continue
+            if key in Job.model_fields and not isinstance(written, dict) and not _is_same_value(draft, key, written):
+                loser = f"{show(written)} in {layer.origin.value}"
+                notes.append(f"{_setting(job, key)} from {winner.value} replaces {loser}.")
+    return notes
+
+
+def _gpu_notes(draft: Draft, job: Job) -> list[str]:
+    scenario, mode = draft.scenario, job.mode_info
+    if not mode.has_gpu_memory:
+        unused = [key for key in ("gpu", "gpu_memory") if getattr(scenario, key)]
+        return [f"CPU ranks leave out {join(unused)}; --mode predicted says what fits."] if unused else []
+    size = target_gpu.asked_size(scenario)
+    notes = [size.note] if size and size.note else []
+    if job.gpu and not scenario.gpu:
+        notes.append(f"Kernels and workspaces are those of the {job.gpu.name}; --gpu chooses another card.")
+    return notes
+
+
+def _warnings(draft: Draft) -> list[str]:
+    """`inspect`'s warnings about the file, less those about a key that was then set elsewhere."""
+    if draft.account is None or draft.account.backend != draft.backend:
+        return []
+    from_the_file = (None, Origin.LIBRARY, Origin.CONFIG_FILE)
+    return [text for text, key in draft.account.warnings.items() if key is None or draft.origin(key) in from_the_file]
+
+
+def _relabelled(draft: Draft, job: Job) -> list[str]:
+    if not job.deepspeed:
+        return []
+    notes = []
+    for key in ("stage", "offload", "precision", "batch_size", "grad_accum", "grad_clip", "learning_rate"):
+        asked = getattr(draft.scenario, key)
+        if draft.origin(key) is Origin.COMMAND_LINE and getattr(job, key) != asked:
+            notes.append(f"The raw deepspeed keys are merged last, and make {_setting(job, key)} of {show(asked)}.")
+    return notes
+
+
+def notes_for(draft: Draft, job: Job) -> list[str]:
+    notes = [*job.facts.notes, *_left_open(draft, job), *_overrides(draft, job), *_relabelled(draft, job)]
+    if needs_unfused_optimizer(job) and job.optimizer == "adamw" and draft.origin("optimizer_kernel") is None:
+        notes.append("In fp16, accelerate cannot tell when a fused optimizer skips a step, so AdamW runs as foreach.")
+    return [*notes, *draft.notes, *_warnings(draft), *_gpu_notes(draft, job)]

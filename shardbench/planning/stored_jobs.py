@@ -1,0 +1,45 @@
+"""Turn a stored case back into a job. A result is data from anywhere, so nothing in it is trusted."""
+
+from shardbench.backends.registry import BACKENDS, require_backends
+from shardbench.documents import flatten, show
+from shardbench.errors import UserError
+from shardbench.interop.deepspeed_import import PASSED_KEYS
+from shardbench.planning.resolve import usual_accumulation
+from shardbench.redact import PLACEHOLDER
+from shardbench.schema.job import Job
+from shardbench.schema.record import Case
+from shardbench.schema.scenario import is_function_reference
+from shardbench.schema.validation import validate
+
+
+def job_of(case: Case) -> Job:
+    known = Job.model_fields.keys() - Job.PER_LAUNCH_KEYS
+    try:
+        job = validate(Job, {key: value for key, value in case.settings.items() if key in known})
+        require_backends([job.backend])
+    except UserError as error:
+        raise UserError(f"The result's case '{case.name}' cannot be used. {error} Run the scenario again.") from None
+    if "accumulation" not in case.settings:
+        # Format 1 began without this key, and such a job ran with the usual value.
+        job = job.model_copy(update={"accumulation": usual_accumulation(job, BACKENDS[job.backend])})
+    return job
+
+
+def redacted_keys(job: Job) -> list[str]:
+    return [key for key, value in flatten(job.model_dump(exclude={"facts"})).items() if PLACEHOLDER.search(show(value))]
+
+
+def what_needs_trust(job: Job) -> str | None:
+    """What running the job would do that a plain transformers model does not, as the end of "It would ..."."""
+    if is_function_reference(job.model):
+        return f"import and call {job.model}"
+    if job.trust_remote_code:
+        return "run the model's own code, as it sets trust_remote_code"
+    if isinstance(job.model, dict):
+        for key, value in flatten(job.model).items():
+            # transformers takes a Hub id in place of a kernel's name, and then downloads and runs that code.
+            if "implementation" in key and "/" in show(value):
+                return f"download and run the kernel {show(value)}"
+    if unusual := sorted(job.deepspeed.keys() - PASSED_KEYS):
+        return f"pass DeepSpeed the key {unusual[0]}, which can name a path or a service"
+    return None

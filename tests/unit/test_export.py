@@ -1,0 +1,194 @@
+"""An export is the case that ran, or says what differs. It never overrides what the user did not set."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from shardbench.backends.limits import why_unsupported
+from shardbench.commands import export
+from shardbench.interop import deepspeed_export
+from shardbench.planning import catalog, expansion
+from shardbench.schema.keys import Affects, keys_affecting
+from shardbench.schema.scenario import Options
+from tests.planning import job_for, job_of, written
+
+
+def exported(*arguments, **settings):
+    return export.export_job(job_of(*arguments, **settings))
+
+
+def launched_arguments(folder, files, *arguments, **variables):
+    """What launch.sh passes to `accelerate launch`, as a stand-in that prints its arguments sees them."""
+    for name, content in files.items():
+        (folder / name).write_text(content)
+    (folder / "accelerate").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (folder / "accelerate").chmod(0o755)
+    environment = {"PATH": f"{folder}{os.pathsep}{os.defpath}"} | variables
+    command = ["sh", folder / "launch.sh", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+def test_export_then_import_returns_the_same_settings(tmp_path):
+    choices = {
+        "backends": [["ds"], ["fsdp"], ["fsdp2"], ["ddp"]],
+        "ranks": [2, 8, 16],
+        "stage": [0, 1, 2, 3],
+        "offload": ["none", "none", "optimizer", "all"],
+        "precision": ["fp32", "bf16", "fp16"],
+        "wrap": ["block", "root", 10**8],
+        "shard_group": ["all", "all", "node"],
+        "activation_checkpointing": [False, True],
+        "batch_size": [1, 4],
+        "grad_accum": [1, 3],
+        "grad_clip": [None, 0.5],
+        "init": ["deferred", "rank0"],
+        "optimizer_kernel": ["fused", "fused", "deepspeed"],
+        "tuning": ["matched", "library"],
+    }
+
+    @given(st.fixed_dictionaries({key: st.sampled_from(values) for key, values in choices.items()}))
+    def round_trip(settings):
+        job = job_of(**settings)
+        assume(not why_unsupported(job))
+        for name, content in export.export_job(job).files.items():
+            (tmp_path / name).write_text(content)
+        back = job_of(tmp_path / "accelerate.yaml")
+        own = {"ds": ["stage", "offload", "batch_size", "grad_accum", "grad_clip", "optimizer_kernel"], "ddp": []}
+        keys = [
+            "backend",
+            "ranks",
+            "nodes",
+            "precision",
+            *own.get(job.backend, ["stage", "offload", "wrap"]),
+        ]
+        assert {key: getattr(back, key) for key in keys} == {key: getattr(job, key) for key in keys}
+        if job.backend == "ds":
+            assert deepspeed_export.to_config(back) == deepspeed_export.to_config(job)
+        elif job.backend != "ddp" and job.stage:
+            assert (back.replicas, back.fsdp) == (job.replicas, job.fsdp)
+        again = job_of(None, yaml.safe_load((tmp_path / "scenario.yaml").read_text()))
+        assert again.model_dump(exclude={"given"}) == job.model_dump(exclude={"given"})
+
+    round_trip()
+
+
+# For each key, the settings of a case, and another value for the key.
+CHANGES = {
+    "task": ({}, "masked-lm"),
+    "batch_size": ({}, 3),
+    "seq_len": ({}, 77),
+    "grad_accum": ({}, 3),
+    "precision": ({}, "pure-bf16"),
+    "attention": ({}, "eager"),
+    "activation_checkpointing": ({}, True),
+    "dropout": ({}, 0.1),
+    "optimizer": ({}, "adafactor"),
+    "learning_rate": ({}, 0.5),
+    "grad_clip": ({}, 0.5),
+    "lora": ({}, {"r": 4}),
+    "quantize": ({"lora": {"r": 4}}, "nf4"),
+    "stage": ({}, 2),
+    "offload": ({}, "all"),
+    "nvme_path": ({"backends": "ds", "offload": "nvme"}, "/fast"),
+    "accumulation": ({"grad_accum": 2}, "no_sync"),
+    "wrap": ({}, "root"),
+    "block_class": ({}, ["Layer"]),
+    "shard_group": ({"ranks": 16, "ranks_per_node": 8}, "node"),
+    "ranks_per_node": ({}, 4),
+    "init": ({}, "eager"),
+    "optimizer_kernel": ({}, "foreach"),
+    "tuning": ({"backends": "ddp"}, "library"),
+    "driver": ({}, "trainer"),
+    "deepspeed": ({"backends": "ds"}, {"zero_optimization": {"reduce_bucket_size": 7}}),
+    "fsdp": ({}, {"forward_prefetch": True}),
+}
+# A script brings its own model, and a device map has no launch at all.
+LEFT_OUT = {"model", "model_args", "trust_remote_code", "weights", "max_memory"}
+
+
+@pytest.mark.parametrize("key", sorted(set(keys_affecting(Options, ~Affects.MEASUREMENT)) - LEFT_OUT))
+def test_every_key_is_exported_or_named_as_left_to_the_script(key):
+    settings, value = CHANGES[key]
+    settings = {"backends": "fsdp", "mode": "gpu"} | settings
+    before, after = (exported(**each).files for each in (settings, settings | {key: value}))
+    del before["scenario.yaml"], after["scenario.yaml"]
+    assert "launch.sh" in after
+    assert before != after
+
+
+def test_the_optimizer_is_passed_and_the_rest_is_asked_of_the_script(tmp_path):
+    result = exported(backends="ddp", optimizer="adafactor", lora={"r": 4}, quantize="nf4", attention="eager")
+    assert "--optim adafactor" in " ".join(launched_arguments(tmp_path, result.files))
+    for words in ("512 tokens", 'lora={"r":4', "quantize=nf4", "attention=eager", "gradient_as_bucket_view"):
+        assert words in " ".join(result.remarks)
+
+
+@pytest.mark.parametrize("backend", ["ds", "fsdp2"])
+def test_only_what_the_user_set_is_imposed_and_their_arguments_come_last(tmp_path, backend):
+    [draft] = expansion.expand(catalog.find("llama-3-8b"), {"backends": backend})
+    files = export.export_job(job_for(draft)).files
+    arguments = launched_arguments(tmp_path, files, "my train.py", "--learning_rate", "3e-5")
+    assert arguments[-2:] == ["--learning_rate", "3e-5"]
+    assert "my train.py" in arguments
+    assert not {"--learning_rate", "--weight_decay", "--max_grad_norm", "--optim"} & set(arguments[:-2])
+    chosen = launched_arguments(tmp_path, exported(backends=backend, learning_rate=0.5, grad_clip=2).files)
+    assert "--learning_rate 0.5 --max_grad_norm 2.0" in " ".join(chosen)
+
+
+def test_what_a_deepspeed_file_left_to_trainer_is_left_to_it_again(tmp_path):
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "eps": 1e-6}}
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}
+    file = written(tmp_path, {"zero_optimization": {"stage": 2}, "optimizer": optimizer, "scheduler": scheduler})
+    files = exported(file).files
+    for_trainer = json.loads(files["ds_config_trainer.json"])
+    assert (for_trainer["optimizer"], for_trainer["gradient_clipping"]) == (optimizer, "auto")
+    assert for_trainer["scheduler"] == json.loads(files["ds_config.json"])["scheduler"] == scheduler
+    assert "--adam_epsilon 1e-06" in " ".join(launched_arguments(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"backends": "device-map", "max_memory": {0: "1GiB"}},
+        {"backends": "fsdp", "shard_group": 2},
+        {"backends": "fsdp", "ranks": 16, "shard_group": 4},
+        {"backends": "fsdp2", "ranks": 12},
+    ],
+)
+def test_what_accelerate_cannot_express_gets_no_launch_files(settings):
+    result = exported(**settings)
+    assert not {"accelerate.yaml", "launch.sh"} & set(result.files)
+    assert "would launch another job" in result.remarks[0]
+
+
+def test_fairscale_is_written_as_the_nearest_setup_and_says_so():
+    result = exported(backends="fairscale", stage=1)
+    assert "accelerate has no fairscale" in result.remarks[0]
+    assert "fsdp_sharding_strategy: SHARD_GRAD_OP" in result.files["accelerate.yaml"]
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "fsdp2"])
+def test_deferred_init_loads_on_rank_0_only(backend):
+    config = yaml.safe_load(exported(backends=backend).files["accelerate.yaml"])["fsdp_config"]
+    assert config["fsdp_cpu_ram_efficient_loading"] is True
+    assert config.get("fsdp_sync_module_states", True) is True
+
+
+def test_many_nodes_form_one_job(tmp_path):
+    files = exported(backends="ds", ranks=16).files
+    assert yaml.safe_load(files["accelerate.yaml"])["deepspeed_config"]["deepspeed_multinode_launcher"] == "standard"
+    arguments = launched_arguments(tmp_path, files, MACHINE_RANK="1", MAIN_PROCESS_IP="head")
+    assert "--machine_rank 1 --main_process_ip head" in " ".join(arguments)
+    with pytest.raises(subprocess.CalledProcessError):
+        launched_arguments(tmp_path, files)
+
+
+def test_users_text_stays_text_in_the_launch_script(tmp_path):
+    files = exported(backends="ddp", lora={"target_modules": ["a\ntouch ran", "$(touch ran)"]}).files
+    assert launched_arguments(tmp_path, files)[0] == "launch"
+    assert not [line for line in files["launch.sh"].splitlines() if "touch" in line and not line.startswith("#")]
