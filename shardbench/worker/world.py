@@ -12,8 +12,9 @@ from shardbench.backends.registry import BACKENDS
 from shardbench.errors import Unsupported
 from shardbench.schema.job import Job
 from shardbench.worker.patches import cpu, fake_process_group
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.prediction import autocast, cuda_kernels, cuda_stub
-from shardbench.worker.prediction.device import DeviceLedger, PredictedMeter
+from shardbench.worker.prediction.device import PredictedMeter
 from shardbench.worker.prediction.fake_tensors import FakeTensorTracker
 from shardbench.worker.prediction.placement import Placement
 from shardbench.worker.probe.meters import CudaMeter, Meter, TensorMeter
@@ -49,6 +50,17 @@ class World:
             dist.barrier(device_ids=list(self.gpus)[:1] or None)
         self.synchronize()
 
+    def release_finished_collectives(self) -> None:
+        """Make NCCL's process group drop the tensors of collectives that a library started and never waited for.
+
+        It drops them in the first collective after its watchdog thread has seen them finish. Left to that race, the
+        buffers of fairscale's set-up would count towards the first step's peak in some launches and not in others.
+        """
+        if "nccl" in dist.get_backend():
+            self.synchronize()
+            dist.group.WORLD._wait_for_pending_works()
+            self.barrier()
+
     def generator(self, seed: int) -> torch.Generator | None:
         return torch.Generator(self.device).manual_seed(seed) if self.has_values else None
 
@@ -59,6 +71,11 @@ def join_group(backend: str, rendezvous: str) -> tuple[int, int]:
     size = int(os.environ["WORLD_SIZE"])
     # A file needs no port, so two runs cannot collide.
     store = dist.FileStore(rendezvous, size)
+    # Neither the store nor a library's own groups inherit this group's timeout. The other ranks wait on them while
+    # rank 0 loads a model, which can take longer than their 5 to 30 minutes.
+    store.set_timeout(_COLLECTIVE_TIMEOUT)
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        patch(dist.distributed_c10d, name, _COLLECTIVE_TIMEOUT, "the launcher decides when a rank has stalled")
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     return rank, size
 
@@ -81,7 +98,7 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
     if job.compute_dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Unsupported(f"{torch.cuda.get_device_name()} has no bf16 arithmetic; try precision=fp16.")
     if job.mode == "emulated":
-        fake_process_group.join(job.ranks)
+        fake_process_group.join(job.ranks, int(os.environ["RANK"]))
     else:
         join_group("cuda:nccl,cpu:gloo" if BACKENDS[job.backend].reduces_on_host(job) else "nccl", rendezvous)
     gpus = range(job.gpus_per_process) if job.max_memory else [device.index]
@@ -93,16 +110,20 @@ def _cuda_world(job: Job, rendezvous: str) -> World:
 def _predicted_world(job: Job, rendezvous: str) -> World:
     if job.attention not in (None, "eager", "sdpa"):
         raise Unsupported(f"{job.attention} cannot be traced; attention=sdpa keeps nearly the same tensors.")
-    fake_process_group.join(job.ranks)
-    ledger = DeviceLedger(job)
-    tracker = FakeTensorTracker(ledger, BACKENDS[job.backend].reduces_on_host(job))
+    gpu = job.gpu
+    assert gpu, "planning gives every prediction a GPU"
+    if job.compute_dtype == "bfloat16" and not gpu.has_bf16:
+        raise Unsupported(f"{gpu.name} has no bf16 arithmetic; try precision=fp16.")
+    fake_process_group.join(job.ranks, int(os.environ["RANK"]))
+    tracker = FakeTensorTracker(job, gpu)
     if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         tracker.assumptions.add("Assumed: the allocator's default settings, not those in PYTORCH_ALLOC_CONF.")
-    cuda_stub.install(ledger)
+    cuda_stub.install(job, gpu, tracker.ledger)
+    cuda_kernels.install(gpu, tracker.is_fake)
     autocast.install()
-    # This mode stays active for the rest of the process.
-    Placement(tracker, cuda_kernels.REPLACEMENTS).__enter__()
-    return World(0, job.ranks, torch.device("cuda", 0), PredictedMeter(job, ledger), tracker, has_values=False)
+    Placement(tracker).install()
+    meter = PredictedMeter(job, tracker.ledger, tracker.guesses)
+    return World(dist.get_rank(), job.ranks, torch.device("cuda", 0), meter, tracker, has_values=False)
 
 
 _WORLDS = {"gpu": _cuda_world, "emulated": _cuda_world, "cpu": _cpu_world, "predicted": _predicted_world}

@@ -1,4 +1,4 @@
-"""A process group of N ranks in which only rank 0 exists. It opens no socket.
+"""A process group of N ranks in which only one rank exists. It opens no socket.
 
 Private torch APIs: the fake backend, and the names of ProcessGroup's methods.
 """
@@ -32,7 +32,7 @@ def _reduce_scatter(original: Method) -> Method:
     @torch.no_grad()
     def reduce_scatter(group: Any, output: Tensor, full: Tensor, *options: Any) -> Any:
         work = original(group, output.view(-1), full.view(-1), *options)
-        output.view(-1).copy_(full.view(-1)[: output.numel()])
+        output.view(-1).copy_(full.view(-1).narrow(0, group.rank() * output.numel(), output.numel()))
         return work
 
     return reduce_scatter
@@ -44,7 +44,7 @@ def _reduce_scatter_lists(original: Method) -> Method:
     @torch.no_grad()
     def reduce_scatter(group: Any, outputs: list[Tensor], parts: list[list[Tensor]], *options: Any) -> Any:
         work = original(group, outputs, parts, *options)
-        outputs[0].copy_(parts[0][0])
+        outputs[0].copy_(parts[0][group.rank()])
         return work
 
     return reduce_scatter
@@ -58,10 +58,10 @@ def _wrap_method(wrapper: Callable[[Method], Method], *names: str) -> None:
         patch(dist.ProcessGroup, name, wrapper(original), "the fake process group has to write its outputs")
 
 
-def join(size: int) -> None:
+def join(size: int, rank: int = 0) -> None:
     """From here on, a gather repeats this rank's shard, and a reduction keeps this rank's values."""
     _wrap_method(_all_gather, "allgather")
     _wrap_method(_all_gather, "_allgather_base", "all_gather_single")
     _wrap_method(_reduce_scatter_lists, "reduce_scatter")
     _wrap_method(_reduce_scatter, "_reduce_scatter_base", "reduce_scatter_single")
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)

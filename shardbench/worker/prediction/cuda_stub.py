@@ -1,20 +1,25 @@
-"""A torch.cuda that answers as an H100 would, so that libraries take their CUDA paths."""
+"""A torch.cuda that answers as the job's GPU would, so that libraries take their CUDA paths."""
 
 import contextlib
 import itertools
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
-from shardbench.units import GIB, MIB
+from shardbench.hardware.capacity import outside_allocator
+from shardbench.schema.gpu import Gpu
+from shardbench.schema.job import Job
+from shardbench.units import MIB
+from shardbench.worker.patches import gpu_size
 from shardbench.worker.patches.patch import patch
+from shardbench.worker.prediction.allocator import CachingAllocator
 from shardbench.worker.prediction.device import DeviceLedger
 
-_TOTAL_BYTES = 80 * GIB
 _WHY = "a prediction has no GPU for it to use"
 _DEEPSPEED_OPTIMIZERS = ("FusedAdam", "CPUAdam", "FusedLamb", "FusedLion", "CPULion", "CPUAdagrad")
 
@@ -63,9 +68,10 @@ def _stream_class(ledger: DeviceLedger, streams: list[Any]) -> type:
     return Stream
 
 
-def install(ledger: DeviceLedger) -> None:
-    total = ledger.gpu_memory or _TOTAL_BYTES
-    _stub_device(ledger, total)
+def install(job: Job, gpu: Gpu, ledger: DeviceLedger) -> None:
+    _stub_device(gpu, len(ledger.allocators))
+    _stub_memory_counters(ledger)
+    gpu_size.report_as(job.gpu_memory or gpu.memory, outside_allocator(job))
     _stub_streams(ledger)
     _stub_accelerator()
     patch(
@@ -75,20 +81,22 @@ def install(ledger: DeviceLedger) -> None:
         "checkpointing compares devices in hooks that run outside Placement, where every tensor is on the CPU",
     )
     if "deepspeed" in sys.modules:
-        _stub_deepspeed(total)
+        _stub_deepspeed()
 
 
 def _shape_and_dtype(tensor: torch.Tensor) -> dict[str, Any]:
     return {"shape": tensor.shape, "dtype": tensor.dtype}
 
 
-def _stub_device(ledger: DeviceLedger, total: int) -> None:
+def _stub_device(gpu: Gpu, count: int) -> None:
+    major, minor = gpu.capability
     properties = SimpleNamespace(
-        name="predicted",
-        major=9,
-        minor=0,
-        total_memory=total,
-        multi_processor_count=132,
+        name=gpu.name,
+        major=major,
+        minor=minor,
+        total_memory=gpu.memory,
+        multi_processor_count=gpu.multiprocessors,
+        # Libraries read these three, but only to estimate speed. They are an H100's.
         memory_clock_rate=2619000,
         memory_bus_width=5120,
         L2_cache_size=50 * MIB,
@@ -96,28 +104,37 @@ def _stub_device(ledger: DeviceLedger, total: int) -> None:
     answers = {
         "is_available": True,
         "is_initialized": True,
-        "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        "device_count": len(ledger.allocators),
+        "device_count": count,
         "current_device": 0,
-        "get_device_capability": (9, 0),
+        "get_device_capability": gpu.capability,
         "get_device_properties": properties,
         "get_device_name": properties.name,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "device": contextlib.nullcontext(),
         "memory_stats": {},
-        "mem_get_info": (total, total),
     }
     for name, answer in answers.items():
         patch(torch.cuda, name, _always(answer), _WHY)
-    for name in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
-        patch(torch.cuda, name, _always(0), _WHY)
+    # By default torch counts emulated bf16 as supported, and every GPU has that.
+    patch(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or gpu.has_bf16, _WHY)
     for name in ("init", "_lazy_init", "set_device", "synchronize", "reset_peak_memory_stats"):
         patch(torch.cuda, name, _always(None), _WHY)
     for name in ("manual_seed", "manual_seed_all", "set_rng_state"):
         patch(torch.cuda, name, _always(None), _WHY)
     for name in ("range_push", "range_pop"):
         patch(torch.cuda.nvtx, name, _always(None), _WHY)
+
+
+def _stub_memory_counters(ledger: DeviceLedger) -> None:
+    def read(counter: str, device: Any = None) -> int:
+        index = device if isinstance(device, int) else torch.device(device or "cuda").index
+        allocator: CachingAllocator = ledger.allocators[index or 0][0]
+        return getattr(allocator, counter)
+
+    for counter in ("allocated", "reserved"):
+        patch(torch.cuda, f"memory_{counter}", partial(read, counter), _WHY)
+        patch(torch.cuda, f"max_memory_{counter}", partial(read, f"peak_{counter}"), _WHY)
     patch(torch.cuda, "empty_cache", ledger.empty_cache, _WHY)
 
 
@@ -149,9 +166,8 @@ class _NoKernels:
         return _always(0)
 
 
-def _stub_deepspeed(total: int) -> None:
+def _stub_deepspeed() -> None:
     accelerator = sys.modules["deepspeed.accelerator"].get_accelerator()
-    patch(accelerator, "available_memory", _always(total), _WHY)
     patch(
         sys.modules["deepspeed.runtime.engine"],
         "is_deepcompile_supported",

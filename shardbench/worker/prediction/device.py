@@ -8,6 +8,7 @@ from shardbench.backends.registry import BACKENDS
 from shardbench.hardware import capacity
 from shardbench.schema.job import Job
 from shardbench.worker.prediction.allocator import CachingAllocator, Chunk
+from shardbench.worker.prediction.guesses import Guesses
 from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation, Ledger
 from shardbench.worker.probe.meters import Meter, Values, device_values
 
@@ -54,6 +55,12 @@ class DeviceLedger(Ledger):
         allocation.is_pinned = True
         self.resize(allocation, size)
 
+    def reserve(self, location: int, role: str, size: int) -> Allocation:
+        """Allocate memory that belongs to no tensor. Resize it to 0 to free it."""
+        allocation = Allocation(location, role)
+        self.resize(allocation, size)
+        return allocation
+
     def empty_cache(self) -> None:
         for allocator in itertools.chain(*self.allocators):
             allocator.empty_cache()
@@ -68,8 +75,9 @@ def _keeps_tensors_on_host(job: Job) -> bool:
 class PredictedMeter(Meter):
     needs_tracker = True
 
-    def __init__(self, job: Job, ledger: DeviceLedger) -> None:
+    def __init__(self, job: Job, ledger: DeviceLedger, guesses: Guesses) -> None:
         self._job = job
+        self._guesses = guesses
         self._ledger = ledger
         # In other jobs nearly all host memory belongs to the interpreter and its libraries, which are not predicted.
         self._reports_host = _keeps_tensors_on_host(job)
@@ -89,6 +97,8 @@ class PredictedMeter(Meter):
             return {}
         if ledger.overflow_phase:
             verdict = "does not fit"
+        elif self._guesses.may_hide_memory:
+            return {}
         elif any(smaller.overflowed for _, smaller in ledger.allocators):
             verdict = "tight"
         else:

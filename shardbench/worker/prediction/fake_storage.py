@@ -8,6 +8,7 @@ Private torch APIs: making a storage from an address, and an op's schema.
 
 import itertools
 import mmap
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -15,13 +16,21 @@ import torch
 from torch import Tensor
 
 from shardbench.errors import Unsupported
-from shardbench.units import GIB, KIB, MIB, TIB
+from shardbench.units import GIB, KIB, MIB
+from shardbench.worker.prediction.allocator import round_up
 from shardbench.worker.probe.tracker import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
 META = torch.device("meta")
 _REAL_FLOAT_BYTES = KIB
 _REAL_INTEGER_BYTES = 4 * MIB
+# Each fake storage starts at another offset within this many bytes, because libraries tell storages apart by address.
+_OFFSET_RANGE = GIB // 4
+_OFFSET_STEP = 64
+# Python's mmap module lacks Linux's flag for memory that is not counted against the overcommit limit.
+_MAP_NORESERVE = 0x4000
+# Fake tensors hold no reference to their mapping, so none is ever unmapped.
+_mappings: list[mmap.mmap] = []
 # DeepSpeed's zero.Init replaces these two functions while it is active.
 _empty = torch.empty
 _zeros = torch.zeros
@@ -45,10 +54,11 @@ def empty_tensor(dtype: torch.dtype) -> Tensor:
     return _empty(0, dtype=dtype)
 
 
-def _layout(tensor: Tensor) -> Layout:
+def _layout(tensor: Tensor, real_elements: int) -> Layout:
     size = tensor.untyped_storage().nbytes()
     limit = _REAL_FLOAT_BYTES if tensor.is_floating_point() else _REAL_INTEGER_BYTES
-    return Layout(tensor.shape, tensor.stride(), tensor.dtype, size, size > limit)
+    is_large = size > max(limit, real_elements * tensor.itemsize)
+    return Layout(tensor.shape, tensor.stride(), tensor.dtype, size, is_large)
 
 
 def _signature(value: Any) -> Any:
@@ -78,24 +88,29 @@ def _run_on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class FakeStorage:
-    def __init__(self) -> None:
-        # The mapping is read-only, so that a stray write is a segfault instead of filling the machine's memory.
-        self._mapping = mmap.mmap(-1, 2 * TIB, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=mmap.PROT_READ)
-        self._base = numpy.frombuffer(self._mapping, numpy.uint8).ctypes.data
-        # Each storage starts at another offset, because libraries tell storages apart by their address.
-        self._offsets = (offset % (256 * GIB) for offset in itertools.count(0, 4096))
+    def __init__(self, writable: bool = False) -> None:
+        # With a read-only mapping, a stray write is a segfault instead of filling the machine's memory.
+        self._protection = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
+        # The addresses of each mapping. The last one is the largest, and is the one in use.
+        self._ranges: list[range] = []
+        self._offsets = (offset % _OFFSET_RANGE for offset in itertools.count(0, _OFFSET_STEP))
         self._known_outputs: dict[Any, Outputs] = {}
 
     def is_fake(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._base < 2 * TIB
+        address = tensor.data_ptr()
+        return any(address in addresses for addresses in self._ranges)
 
-    def infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Outputs:
-        """Meta kernels are slow and every layer repeats the same calls, so the answers are cached."""
-        key = (op, _signature(args), _signature(tuple(kwargs.items())))
+    def infer(self, op: Any, args: Any, kwargs: dict[str, Any], real_elements: int = 0) -> Outputs:
+        """An output with up to `real_elements` elements does not count as large, whatever its size in bytes.
+
+        Meta kernels are slow and every layer repeats the same calls, so the answers are cached.
+        """
+        key = (op, _signature(args), _signature(tuple(kwargs.items())), real_elements)
         if key not in self._known_outputs:
             result = _run_on_meta(op, args, kwargs)
-            any_is_large = any(_layout(tensor).is_large for tensor in tensors_in(result))
-            self._known_outputs[key] = Outputs(map_tensors(_layout, result), any_is_large)
+            layout_of = partial(_layout, real_elements=real_elements)
+            any_is_large = any(layout_of(tensor).is_large for tensor in tensors_in(result))
+            self._known_outputs[key] = Outputs(map_tensors(layout_of, result), any_is_large)
         return self._known_outputs[key]
 
     def build(self, layouts: Any) -> Any:
@@ -109,5 +124,15 @@ class FakeStorage:
     def _storage(self, layout: Layout) -> torch.UntypedStorage:
         if not layout.is_large:
             return _zeros(layout.storage_bytes, dtype=torch.uint8).untyped_storage()
-        address = self._base + next(self._offsets)
+        if not self._ranges or len(self._ranges[-1]) < _OFFSET_RANGE + layout.storage_bytes:
+            self._map(layout.storage_bytes)
+        address = self._ranges[-1].start + next(self._offsets)
         return torch._C._construct_storage_from_data_pointer(address, CPU, layout.storage_bytes)
+
+    def _map(self, storage_bytes: int) -> None:
+        """Take only the address space that is needed, because `ulimit -v` counts it although it uses no memory."""
+        size = _OFFSET_RANGE + round_up(storage_bytes, GIB)
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, self._protection)
+        _mappings.append(mapping)
+        start = numpy.frombuffer(mapping, numpy.uint8).ctypes.data
+        self._ranges.append(range(start, start + size))

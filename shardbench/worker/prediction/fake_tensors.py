@@ -1,69 +1,38 @@
 """The tracker of the predicted mode, which skips the arithmetic of every op that involves a fake tensor.
 
-A value that is computed from a fake tensor is a guess, because it reads as zero. A model whose control flow depends on
-such a value is never predicted in silence.
+A value that is computed from a fake tensor is a guess, because fake tensors read as zeros. The tracker follows which
+values those are, and guesses.py decides what it means when the model reads one.
 
-Private torch APIs: op schemas, storage identity, and calling the kernel of one dispatch key.
+Private torch APIs: op schemas, storage identity, the running backward pass, and calling the kernel of one dispatch key.
 """
 
+import contextlib
 from collections.abc import Callable
-from enum import Enum, auto
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardbench.errors import Unsupported
-from shardbench.units import MIB
+from shardbench.backends.registry import BACKENDS
+from shardbench.schema.gpu import Gpu
+from shardbench.schema.job import Job
 from shardbench.worker.patches.patch import patch
+from shardbench.worker.prediction import torch_releases, workspaces
 from shardbench.worker.prediction.device import DeviceLedger
 from shardbench.worker.prediction.fake_storage import META, FakeStorage, empty_tensor
+from shardbench.worker.prediction.guesses import Guesses, Values
+from shardbench.worker.prediction.op_kinds import OpKind, kind_of, skip_write, written_arguments
 from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation
 from shardbench.worker.probe.tracker import Tracker, map_tensors, payload_bytes, tensors_in
 
 aten = torch.ops.aten
 _MAY_MIX_DEVICES = {"aten::copy_", "aten::_foreach_copy_", "aten::index", "aten::index_put_", "aten::_index_put_impl_"}
-# These make views, although their schemas do not say so.
-_UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::set_", "aten::lift_fresh"}
-_MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
-# What torch takes from its allocator for cuBLAS on an H100, once for each thread that multiplies.
-CUBLAS_WORKSPACE_BYTES = 32 * MIB
+# Token ids, positions and padding masks keep their values, because models choose their attention masks by them. They
+# have a few elements for each token at most: multimodal models, for example, keep four rows of positions.
+_REAL_ELEMENTS_PER_TOKEN = 4
+_MAX_REAL_ELEMENTS = 1 << 25
 # The allocation of each input of an op, or None for a tensor that is older than the tracking.
 Allocations = list[Allocation | None]
-
-
-class OpKind(Enum):
-    WRITTEN_IN_PYTHON = auto()
-    TOUCHES_NO_VALUES = auto()
-    # Its result is a Python value, or has a shape that depends on values.
-    READS_VALUES = auto()
-    WRITES_IN_PLACE = auto()
-    CREATES_TENSORS = auto()
-
-
-@cache
-def _kind(op: Any) -> OpKind:
-    schema = op._schema
-    if op.namespace == "fsdp":
-        return OpKind.WRITTEN_IN_PYTHON
-    if op.namespace in ("profiler", "_c10d_functional") or torch.Tag.inplace_view in op.tags:
-        return OpKind.TOUCHES_NO_VALUES
-    if schema.name in _UNDECLARED_VIEWS:
-        return OpKind.TOUCHES_NO_VALUES
-    # Indexing depends on values only through boolean masks, which `execute` turns into positions first.
-    if op is aten.index.Tensor:
-        return OpKind.CREATES_TENSORS
-    if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
-        return OpKind.READS_VALUES
-    if schema.is_mutable and all(value.alias_info for value in schema.returns):
-        return OpKind.WRITES_IN_PLACE
-    return OpKind.CREATES_TENSORS
-
-
-def _written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    out_arguments = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
-    return out_arguments or [args[0]]
 
 
 def _location(allocation: Allocation | None) -> int:
@@ -74,8 +43,8 @@ def _any_is_fake(allocations: Allocations) -> bool:
     return any(allocation and allocation.is_fake for allocation in allocations)
 
 
-def _any_is_guessed(allocations: Allocations) -> bool:
-    return any(allocation and allocation.is_guessed for allocation in allocations)
+def _values(allocations: Allocations) -> int:
+    return max((allocation.values for allocation in allocations if allocation), default=Values.KNOWN)
 
 
 def _refuse_mixed_devices(op: Any, inputs: list[Tensor], allocations: Allocations) -> None:
@@ -94,12 +63,17 @@ def _refuse_mixed_devices(op: Any, inputs: list[Tensor], allocations: Allocation
 class FakeTensorTracker(Tracker):
     ledger: DeviceLedger
 
-    def __init__(self, ledger: DeviceLedger, allows_host_collectives: bool = False) -> None:
-        super().__init__("cpu", ledger)
-        self._allows_host_collectives = allows_host_collectives
+    def __init__(self, job: Job, gpu: Gpu) -> None:
+        super().__init__("cpu", DeviceLedger(job))
+        self.guesses = Guesses(self.assumptions)
+        self._gpu = gpu
+        self._allows_host_collectives = BACKENDS[job.backend].reduces_on_host(job)
+        self._real_elements = min(_REAL_ELEMENTS_PER_TOKEN * job.batch_size * job.seq_len, _MAX_REAL_ELEMENTS)
+        # What is known of the values of the running op's outputs.
+        self._output_values: int = Values.KNOWN
         self._storage = FakeStorage()
         self._real_size: Callable[[Any], int] = torch.UntypedStorage.nbytes
-        self._workspaces: set[tuple[str, int]] = set()
+        self._workspaces: set[tuple[str, bool, int, int]] = set()
         self._latest_gpu = FIRST_DEVICE
         # Placement sets these two: the location that the running Python call asks for, and that call's arguments.
         self.requested_location: int | None = None
@@ -124,6 +98,10 @@ class FakeTensorTracker(Tracker):
     def location_of(self, tensor: Tensor) -> int:
         return _location(self.ledger.find(tensor))
 
+    def is_fake(self, tensor: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            return _any_is_fake([self.ledger.find(tensor)])
+
     def _output_location(self, allocations: Allocations) -> int:
         if self.requested_location is not None:
             return self.requested_location
@@ -144,21 +122,48 @@ class FakeTensorTracker(Tracker):
         if allocation.location != ON_HOST:
             self._latest_gpu = allocation.location
         allocation.is_fake = self._storage.is_fake(tensor)
-        allocation.is_guessed = allocation.is_fake or _any_is_guessed(input_allocations)
+        allocation.values = self._output_values
         return allocation
+
+    def observe_op(
+        self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], allocations: Allocations
+    ) -> Any:
+        """Also take from the allocator what the op's CUDA kernel would take besides its outputs."""
+        location = max(map(_location, allocations), default=ON_HOST)
+        if location == ON_HOST:
+            return super().observe_op(op, args, kwargs, inputs, allocations)
+        held = [self.ledger.reserve(location, "temporaries", size) for size in workspaces.input_copies(op, args)]
+        result = super().observe_op(op, args, kwargs, inputs, allocations)
+        for size in workspaces.temporaries(self._gpu, op, args):
+            held.append(self.ledger.reserve(location, "temporaries", size))
+        for library, size in workspaces.cublas_workspaces(self._gpu, op, args).items():
+            if torch_releases.FREES_CUBLAS_WORKSPACES:
+                held.append(self.ledger.reserve(location, "temporaries", size))
+            else:
+                self._keep_workspace(library, location, size)
+        for allocation in held:
+            self.ledger.resize(allocation, 0)
+        return result
+
+    def _keep_workspace(self, library: str, location: int, size: int) -> None:
+        """torch keeps one for each thread and stream. On CUDA, the backward pass has a thread of its own."""
+        in_backward = torch._C._current_graph_task_id() != -1
+        owner = (library, in_backward, location, self.ledger.stream)
+        if owner not in self._workspaces:
+            self._workspaces.add(owner)
+            self.ledger.reserve(location, "other", size)
 
     def execute(
         self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], allocations: Allocations
     ) -> Any:
-        kind = _kind(op)
+        kind = kind_of(op)
+        self._output_values = _values(allocations)
         stays_on_meta = inputs and inputs[0].is_meta and not kwargs.get("device")
         if kind is OpKind.TOUCHES_NO_VALUES or stays_on_meta or kwargs.get("device") == META:
             return op(*args, **kwargs)
         if kind is OpKind.WRITTEN_IN_PYTHON:
             return self._trace_inside(op, args, kwargs)
         _refuse_mixed_devices(op, inputs, allocations)
-        if op in _MATMULS:
-            self._reserve_workspace(self._output_location(allocations))
         if kind is OpKind.WRITES_IN_PLACE:
             return self._write_in_place(op, args, kwargs, allocations)
         if kind is OpKind.READS_VALUES:
@@ -166,32 +171,31 @@ class FakeTensorTracker(Tracker):
             return op(*args, **kwargs)
         if op is aten.index.Tensor:
             args = (args[0], self._masks_to_positions(args[1]))
-        outputs = self._storage.infer(op, args, kwargs)
-        if _any_is_fake(allocations) or outputs.any_is_large or "empty" in op.__name__:
-            return self._storage.build(outputs.layouts)
-        try:
-            return op(*args, **kwargs)
-        except NotImplementedError:
-            # Only CUDA has a kernel for this op.
-            return self._storage.build(outputs.layouts)
+        return self._create(op, args, kwargs, allocations)
 
-    def _reserve_workspace(self, location: int) -> None:
-        thread = ("autograd" if self.ledger.phase == "backward" else "main", location)
-        if location != ON_HOST and thread not in self._workspaces:
-            self._workspaces.add(thread)
-            self.ledger.resize(Allocation(location, "other"), CUBLAS_WORKSPACE_BYTES)
+    def _create(self, op: Any, args: Any, kwargs: dict[str, Any], allocations: Allocations) -> Any:
+        if "empty" in op.__name__:
+            outputs = self._storage.infer(op, args, kwargs)
+            # Weights start as empty tensors, and the writes that would initialise a fake one are skipped.
+            self._output_values = Values.FROM_WEIGHTS if outputs.any_is_large else Values.KNOWN
+            return self._storage.build(outputs.layouts)
+        is_known = self._output_values == Values.KNOWN
+        outputs = self._storage.infer(op, args, kwargs, self._real_elements if is_known else 0)
+        if not _any_is_fake(allocations) and not outputs.any_is_large:
+            # The exception means that only CUDA has a kernel for this op.
+            with contextlib.suppress(NotImplementedError):
+                return op(*args, **kwargs)
+        self._output_values = max(self._output_values, Values.DROPPED)
+        return self._storage.build(outputs.layouts)
 
     def _write_in_place(self, op: Any, args: Any, kwargs: dict[str, Any], allocations: Allocations) -> Any:
-        written = _written_arguments(op, args, kwargs)
-        if _any_is_guessed(allocations):
-            for tensor in tensors_in(written):
+        if self._output_values != Values.KNOWN:
+            for tensor in tensors_in(written_arguments(op, args, kwargs)):
                 if allocation := self.ledger.find(tensor):
-                    allocation.is_guessed = True
-        if not _any_is_fake(allocations):
-            return op(*args, **kwargs)
-        if not op._schema.returns:
-            return None
-        return written[0] if len(written) == 1 else tuple(written)
+                    allocation.values = self._output_values
+        if _any_is_fake(allocations):
+            return skip_write(op, args, kwargs)
+        return op(*args, **kwargs)
 
     def _trace_inside(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """FSDP2's own ops are Python functions whose schemas hide what they alias, so their bodies are traced."""
@@ -206,16 +210,8 @@ class FakeTensorTracker(Tracker):
 
     def note_read(self, tensors: list[Tensor], decides_shape: bool = False) -> None:
         """Called when Python is about to see the values of these tensors."""
-        if self.ledger.phase != "forward" or not _any_is_guessed(list(map(self.ledger.find, tensors))):
-            return
-        if decides_shape or any(tensor.dtype != torch.bool or tensor.numel() > 1 for tensor in tensors):
-            raise Unsupported(
-                "The model's shapes or control flow depend on computed values, such as expert routing, "
-                "which a prediction does not have; measure it in mode emulated or gpu."
-            )
-        self.assumptions.add(
-            "Assumed: where the model branches on a computed value, it goes as for all-zero activations."
-        )
+        values = _values([self.ledger.find(tensor) for tensor in tensors])
+        self.guesses.check_read(tensors, values, self.ledger.phase, decides_shape)
 
     def _masks_to_positions(self, indices: list[Tensor | None]) -> list[Tensor | None]:
         """A meta kernel cannot count the true elements of a mask."""
@@ -235,13 +231,13 @@ class FakeTensorTracker(Tracker):
         if op.namespace != "c10d":
             # A functional collective returns new tensors instead of writing to its arguments.
             result = self._storage.build(self._storage.infer(op, args, kwargs).layouts)
+            self._output_values = _values(allocations)
             for tensor in tensors_in(result):
                 self.record_storage(tensor, allocations)
             return result
         if op._schema.name in ("c10d::allgather_", "c10d::reduce_scatter_"):
             # ProcessGroupNCCL flattens a list of tensors into a temporary.
-            flat = Allocation(FIRST_DEVICE, "communication")
-            self.ledger.resize(flat, payload_bytes(args))
+            flat = self.ledger.reserve(FIRST_DEVICE, "communication", payload_bytes(args))
             self.ledger.resize(flat, 0)
         if not _any_is_fake(allocations):
             return op(*args, **kwargs)

@@ -1,15 +1,17 @@
 """Make CPU tensors report a CUDA device. The ledger knows each storage's location, and Python's view follows that.
 
-Private torch APIs: the parser behind Module.to, and the entry point of the autograd engine.
+Private torch APIs: the parser behind Module.to, the optimizers' grouping, and the entry point of the autograd engine.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.prediction.fake_storage import CPU
 from shardbench.worker.prediction.fake_tensors import FakeTensorTracker
 from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST
@@ -43,11 +45,10 @@ def _parse_module_to(*args: Any, **kwargs: Any) -> Any:
 
 
 class Placement(TorchFunctionMode):
-    def __init__(self, tracker: FakeTensorTracker, replacements: dict[Any, Callable[..., Any]]) -> None:
-        """`replacements` maps more torch functions to the ones that run in their place."""
+    def __init__(self, tracker: FakeTensorTracker) -> None:
         super().__init__()
         self._tracker = tracker
-        self._replacements: dict[Any, Callable[..., Any]] = replacements | {
+        self._replacements: dict[Any, Callable[..., Any]] = {
             Tensor.device.__get__: self._device,
             Tensor.is_cuda.__get__: lambda tensor: self._location_of(tensor) != ON_HOST,
             Tensor.is_cpu.__get__: lambda tensor: self._device(tensor) == CPU,
@@ -58,7 +59,9 @@ class Placement(TorchFunctionMode):
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda tensor, *_, **__: self._is_pinned(tensor),
             Tensor.new_tensor: self._new_tensor,
-            Tensor.tolist: self._tolist,
+            Tensor.tolist: partial(self._read, Tensor.tolist),
+            Tensor.numpy: partial(self._read, Tensor.numpy),
+            Tensor.__array__: partial(self._read, Tensor.__array__),
             Tensor.backward: self._backward,
             torch.as_tensor: self._as_tensor,
             torch._C._nn._parse_to: _parse_module_to,
@@ -153,11 +156,30 @@ class Placement(TorchFunctionMode):
             raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
         return tensor if self._is_pinned(tensor) else self._mark_pinned(tensor.clone())
 
-    def _tolist(self, tensor: Tensor) -> Any:
-        """It reads the values without calling an op, so the tracker would not notice."""
+    def _read(self, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """These methods read values without calling an op, so the tracker would not notice."""
         with _without_placement():
             self._tracker.note_read([tensor])
-        return tensor.tolist()
+        return method(tensor, *args, **kwargs)
+
+    def install(self) -> None:
+        """Switch the mode on for the rest of the process."""
+        group = torch._C._group_tensors_by_device_and_dtype
+        why = "optimizers group their tensors by device in C++, where every tensor is on the CPU"
+        patch(torch._C, "_group_tensors_by_device_and_dtype", partial(self._group_by_device, group), why)
+        self.__enter__()
+
+    def _group_by_device(self, group: Callable[..., Any], lists: list[list[Any]], with_indices: bool) -> dict[Any, Any]:
+        """The first list decides the groups, and the others are split in the same way. Some of them are empty."""
+        indices_by_device: dict[torch.device, list[int]] = {}
+        for index, tensor in enumerate(lists[0]):
+            indices_by_device.setdefault(self._device(tensor), []).append(index)
+        groups = {}
+        for device, indices in indices_by_device.items():
+            on_device = [[tensors[index] for index in indices] if tensors else [] for tensors in lists]
+            for (_, dtype), (grouped, positions) in group(on_device, with_indices).items():
+                groups[device, dtype] = (grouped, [indices[position] for position in positions])
+        return groups
 
     def _backward(
         self, loss: Tensor, gradient: Tensor | None = None, retain_graph: bool | None = None, **_: Any

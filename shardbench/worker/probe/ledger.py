@@ -24,7 +24,7 @@ FIRST_DEVICE = 1
 class Allocation:
     """The record of one storage. Its role may be learnt long after it was allocated, or even after it was freed."""
 
-    __slots__ = ("is_fake", "is_guessed", "is_pinned", "key", "location", "role", "size", "sources", "watcher")
+    __slots__ = ("is_fake", "is_pinned", "key", "location", "role", "size", "sources", "values", "watcher")
 
     def __init__(self, location: int, role: str) -> None:
         self.location = location
@@ -37,8 +37,9 @@ class Allocation:
         self.watcher: object = None
         # The remaining fields are used only in the predicted mode.
         self.is_fake = False
-        self.is_guessed = False
         self.is_pinned = False
+        # A member of prediction.guesses.Values.
+        self.values = 0
 
     def label(self, role: str) -> None:
         """Give it this role, unless it has one that comes earlier in ROLES."""

@@ -10,9 +10,10 @@ import torch
 
 from shardbench.errors import Unsupported
 from shardbench.hardware import nvml
-from shardbench.hardware.capacity import allocator_capacity, can_stand_in
+from shardbench.hardware.capacity import allocator_capacity, can_stand_in, outside_allocator
 from shardbench.schema.job import Job
 from shardbench.units import format_bytes
+from shardbench.worker.patches import gpu_size
 from shardbench.worker.patches.patch import patch
 from shardbench.worker.probe.ledger import FIRST_DEVICE, Ledger
 
@@ -108,6 +109,7 @@ class CudaMeter(Meter):
         if job.gpu_memory:
             for device in devices:
                 _cap_allocator(job, device)
+            gpu_size.report_as(job.gpu_memory, outside_allocator(job))
 
     def read(self) -> Values:
         stats = [torch.cuda.memory_stats(device) for device in self._devices]

@@ -112,6 +112,8 @@ class Probe:
         self._world.meter.read()
 
     def end_setup(self) -> None:
+        self.close_phase()
+        self._world.release_finished_collectives()
         gc.collect()
         self._reporter.report(setup=self.take_phases())
 

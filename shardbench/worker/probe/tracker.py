@@ -5,6 +5,7 @@ Private torch APIs: the dispatch mode, storage identity and use counts, and the 
 
 import contextlib
 import gc
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -27,6 +28,13 @@ _FROM_PYTHON = aten.lift_fresh.default
 _STORES_GRADIENT = {aten.detach.default, aten.add_.Tensor}
 # The ops whose output holds the same kind of data as their inputs.
 _JOINS_OR_COPIES = {aten.cat.default, aten._to_copy.default, aten.clone.default, _ADD}
+# These autograd nodes fill a new tensor of zeros in place, but under a dispatch mode they call the op that copies it.
+_FILLS_ZEROS = {
+    aten.index_put.default: ("IndexBackward",),
+    aten.index_add.default: ("IndexSelectBackward",),
+    aten.scatter_add.default: ("GatherBackward",),
+    aten.scatter.src: ("TopkBackward", "SortBackward", "MaxBackward0", "MinBackward0"),
+}
 _ATTENTION_KERNELS = {
     aten._scaled_dot_product_flash_attention.default: "flash",
     aten._scaled_dot_product_flash_attention_for_cpu.default: "flash",
@@ -87,6 +95,17 @@ def _node_name() -> str:
     return "" if node is None else node.name()
 
 
+def _is_in_python_backward() -> bool:
+    """Whether the running op was called by a custom autograd Function, as opposed to the autograd engine."""
+    frame = inspect.currentframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.autograd."):
+            return module == "torch.autograd.function"
+        frame = frame.f_back
+    return False
+
+
 @contextlib.contextmanager
 def untracked() -> Iterator[None]:
     """Hide our own inspection of tensors from the tracker, because it is not part of the measured work."""
@@ -95,7 +114,7 @@ def untracked() -> Iterator[None]:
 
 
 class Tracker(TorchDispatchMode):
-    """The predicted mode overrides `execute`, `record_storage`, `communicate` and `resize_storage`."""
+    """The predicted mode overrides `observe_op`, `execute`, `record_storage`, `communicate` and `resize_storage`."""
 
     def __init__(self, device_type: str, ledger: Ledger | None = None) -> None:
         super().__init__()
@@ -180,11 +199,24 @@ class Tracker(TorchDispatchMode):
             self.attention_kernels.add(kernel)
         if op.is_view and op is not _FROM_PYTHON:
             return op(*args, **kwargs)
-        reuses_first = op is _ADD and self._would_add_in_place(inputs, allocations)
+        return self.observe_op(op, args, kwargs, inputs, allocations)
+
+    def observe_op(
+        self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], allocations: list[Allocation | None]
+    ) -> Any:
+        """Run an op that is neither a view nor a collective, and record its outputs."""
+        if op is _ADD:
+            reuses_first = self._would_add_in_place(inputs, allocations)
+        else:
+            reuses_first = op in _FILLS_ZEROS and _node_name().startswith(_FILLS_ZEROS[op])
         result = self.execute(op, args, kwargs, inputs, allocations)
         if reuses_first and allocations[0]:
             self.ledger.attach(allocations[0], result.untyped_storage())
-        for tensor in tensors_in(result):
+        outputs = tensors_in(result)
+        if op is aten.native_dropout.default:
+            # CUDA allocates the mask first, and the order decides which cached blocks the two get.
+            outputs.reverse()
+        for tensor in outputs:
             if not tensor.is_meta:
                 self._record_output(op, tensor, inputs, allocations)
         return result
@@ -234,7 +266,7 @@ class Tracker(TorchDispatchMode):
 
         Counting such a sum as in place keeps tied embeddings from costing one gradient too many.
         """
-        if len(inputs) != 2 or torch.is_grad_enabled() or not _node_name():
+        if len(inputs) != 2 or torch.is_grad_enabled() or not _node_name() or _is_in_python_backward():
             return False
         first, second = inputs
         uses = first._use_count() + torch._C._storage_Use_Count(first.untyped_storage()._cdata)

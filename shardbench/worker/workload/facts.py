@@ -11,6 +11,7 @@ from shardbench.errors import UserError
 from shardbench.schema.job import ModelFacts
 from shardbench.schema.scenario import Options
 from shardbench.units import format_count, join
+from shardbench.worker.prediction.large_weights import FakeLargeWeights
 from shardbench.worker.workload import custom, models, tasks
 from shardbench.worker.workload.blueprint import Blueprint, plain_name
 
@@ -38,7 +39,8 @@ def _require_loss(blueprint: Blueprint) -> None:
 
 def _build(options: Options) -> Blueprint:
     try:
-        blueprint = Blueprint(options, online=True)
+        with FakeLargeWeights():
+            blueprint = Blueprint(options, online=True)
         if not any(weight.requires_grad for weight in blueprint.model.parameters()):
             raise UserError(
                 "The model has nothing to train: no parameter requires a gradient. Unfreeze some, or add lora."

@@ -1,0 +1,53 @@
+"""Build a model only to look at its shapes, without giving its large weights any memory.
+
+Deferred init is not enough for that. It asks for each weight's memory, which the kernel refuses when one weight is
+larger than the machine, and it runs an initialiser such as `torch.randn(...) * 0.02` in full.
+"""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardbench.errors import Unsupported
+from shardbench.worker.prediction.fake_storage import FakeStorage
+from shardbench.worker.prediction.op_kinds import OpKind, kind_of, skip_write
+from shardbench.worker.probe.tracker import tensors_in
+
+_LARGE_ELEMENTS = 1 << 20
+
+
+def _makes_large_tensor(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Factories such as empty, zeros and randn take the size first."""
+    is_size = bool(args) and isinstance(args[0], list | tuple) and all(isinstance(size, int) for size in args[0])
+    is_float = (kwargs.get("dtype") or torch.float32).is_floating_point
+    is_on_cpu = torch.device(kwargs.get("device") or "cpu").type == "cpu"
+    return is_size and is_float and is_on_cpu and math.prod(args[0]) >= _LARGE_ELEMENTS
+
+
+class FakeLargeWeights(TorchDispatchMode):
+    """Large floating-point tensors that are made under this mode are fake, and so is what is computed from them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The same look at the model comes before a measured run, where a write through numpy must not be a segfault.
+        self._storage = FakeStorage(writable=True)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's guard against compiling a dispatch mode would cost more time than the mode does.
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = tensors_in((*args, *kwargs.values()))
+        is_large = any(map(self._storage.is_fake, inputs)) if inputs else _makes_large_tensor(args, kwargs)
+        if is_large and kind_of(op) is OpKind.WRITES_IN_PLACE:
+            return skip_write(op, args, kwargs)
+        if is_large and kind_of(op) is OpKind.CREATES_TENSORS and kwargs.get("device") != torch.device("meta"):
+            # An op that has no meta kernel is run on the zeros instead.
+            with contextlib.suppress(Unsupported):
+                return self._storage.build(self._storage.infer(op, args, kwargs).layouts)
+        return op(*args, **kwargs)
