@@ -62,6 +62,10 @@ class Backend:
         """The dtype in which it must keep reduced gradients under matched tuning."""
         return job.master_dtype
 
+    def ranks_differ(self, job: Job) -> bool:
+        """Whether another rank can need more GPU memory than rank 0, so that rank 0 cannot stand for all."""
+        return False
+
     def reduces_on_host(self, job: Job) -> bool:
         """Whether it passes host tensors to collectives, for which the process group needs gloo beside NCCL."""
         return False

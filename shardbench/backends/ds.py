@@ -102,6 +102,10 @@ class DeepSpeed(Backend):
             return "DeepSpeed offloads bf16 master weights only to its own Adam; try optimizer_kernel=deepspeed."
         return _zero_keys_limit(job) or _raw_optimizer_limit(job)
 
+    def ranks_differ(self, job: Job) -> bool:
+        # These stages cut one flat buffer across tensors, and which gradients a rank keeps depends on where it lies.
+        return job.stage in (1, 2)
+
     def communicators(self, job: Job) -> int:
         # It trains on a clone of the world group, and hpZ gathers within a group of its own.
         return 3 if _hpz_group_size(job) > 1 else 2

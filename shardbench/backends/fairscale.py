@@ -31,6 +31,10 @@ class Fairscale(Backend):
             return "fairscale's FSDP leaves frozen weights gathered after a step, and then cannot save them; try fsdp."
         return None
 
+    def ranks_differ(self, job: Job) -> bool:
+        # OSS gives ranks whole tensors. Its FSDP makes a padded copy of the last rank's shard if that is short.
+        return job.stage < 3 or job.has_short_shards
+
     def communicators(self, job: Job) -> int:
         # Its FSDP makes one group for gathers and another for reductions, beside the world group.
         return 3 if job.stage == 3 else 1

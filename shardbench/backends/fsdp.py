@@ -20,6 +20,11 @@ class Fsdp(Backend):
             return "accelerate's FSDP1 shards over all ranks or within each node, and has no other groups; try fsdp2."
         return None
 
+    def ranks_differ(self, job: Job) -> bool:
+        # A shard of frozen weights has no optimizer state, and a short last shard is padded through a copy.
+        mixes_frozen_weights = job.fsdp.use_orig_params and job.facts.trainable_parameters < job.facts.parameters
+        return job.stage > 0 and (mixes_frozen_weights or job.has_short_shards)
+
     def communicators(self, job: Job) -> int:
         # Hybrid sharding adds a group to shard in and a group to replicate across.
         return 3 if job.replicas > 1 and job.stage > 0 else 1

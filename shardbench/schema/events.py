@@ -28,6 +28,9 @@ class RankFields(TypedDict, total=False):
     fit: Fit
     checkpoint: Checkpoint
     notes: list[str]
+    # Where one process stands for all ranks: the rank that it ran, and others that may need more memory.
+    rank: int
+    heaviest_ranks: list[int]
 
 
 class FieldsEvent(Stored):

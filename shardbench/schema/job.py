@@ -93,6 +93,12 @@ class Job(Options):
         return max(1, self.ranks // int(group))
 
     @property
+    def has_short_shards(self) -> bool:
+        """Whether a block or the whole model does not divide evenly among the ranks that shard it."""
+        group = self.ranks // self.replicas
+        return self.facts.block_parameters % group != 0 or self.facts.parameters % group != 0
+
+    @property
     def gpus_per_process(self) -> int:
         return max(1, self.mapped_gpus)
 

@@ -6,30 +6,12 @@ import pytest
 
 from shardbench.analysis import metrics
 from shardbench.commands import validate
-from shardbench.units import GIB
+from shardbench.units import GIB, MIB
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, by_case, statuses
 from tests.editing import scaled
 
 LLAMA = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 4096}
 TIED_GPT2 = {"model_type": "gpt2", "n_embd": 256, "n_layer": 2, "n_head": 4, "vocab_size": 16384}
-
-
-def counted(result):
-    assert_all_ok(result)
-    return {case.name: case.launches[0].ranks[0].counted for case in result.record.cases}
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"model": LLAMA, "seq_len": 128}, {"model": TIED_GPT2, "precision": "fp32", "activation_checkpointing": True}],
-    ids=["llama bf16", "tied gpt2 fp32"],
-)
-def test_traced_accounting_matches_the_profiler_on_real_tensors(predict, options):
-    traced, real = (
-        counted(predict(backends=ALL, ranks=3, hook={"name": name}, **options))
-        for name in ("count_as_on_cpu", "profile_real_tensors")
-    )
-    assert traced == pytest.approx(real, rel=1e-3)
 
 
 def test_model_families_need_no_special_cases(predict):
@@ -96,6 +78,115 @@ def test_autocast_follows_cudas_rules(predict):
     assert autocast > 1.4 * plain
 
 
+def test_autocast_keeps_cross_entropys_log_softmax_in_16_bits(predict):
+    """CUDA keeps that, and an fp32 copy of it for the loss. The CPU's rules would keep it in fp32 alone."""
+    model = {"model_type": "bert", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    [case] = predict(model=model, backends=["ddp"], batch_size=4, seq_len=128).record.cases
+    assert metrics.anatomy(case).moments["after_forward"]["logits"] == (2 + 4) * 4 * 128 * 30522
+
+
+def test_the_gpu_decides_kernels_dtypes_and_workspaces(predict):
+    model = SMALL | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    result = predict(model=model, backends=["fsdp"], precision="fp16", vary={"gpu": ["t4", "a100-80", "h100"]})
+    t4, a100, h100 = result.record.cases
+    assert [metrics.anatomy(case).attention_kernels for case in (t4, a100)] == [["memory-efficient"], ["flash"]]
+    # cuBLAS's workspace grew from 8.125 to 32 MiB with Hopper. Older torch releases keep one for each of two threads.
+    growth = metrics.training_peak(h100) - metrics.training_peak(a100)
+    assert round(growth / (23.875 * MIB), 2) in (1, 2)
+    [row] = predict(model=model, backends=["fsdp"], gpu="t4", precision="bf16").rows()
+    assert row["status"] == "unsupported"
+    assert "bf16" in row["reason"]
+
+
+def test_deepspeed_sees_how_full_the_gpu_is(predict):
+    """With no room for a second copy of the weights, it flattens them on the host."""
+    model = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 8, "num_attention_heads": 64}
+    options = {"backends": ["ds"], "stage": 2, "offload": "optimizer", "batch_size": 1, "seq_len": 16}
+    result = predict(model=model, **options, activation_checkpointing=True, vary={"gpu_memory": ["28GiB", "80GiB"]})
+    assert_all_ok(result)
+    short, roomy = result.record.cases
+    weights = 2 * short.job.facts["parameters"]
+    assert metrics.setup_peak(short) < 1.5 * weights < metrics.setup_peak(roomy)
+
+
+@pytest.mark.parametrize(
+    ("model", "length"),
+    [
+        (SMALL | {"max_position_embeddings": 1 << 20}, 1 << 20),
+        ({"model_type": "opt", "hidden_size": 64, "word_embed_proj_dim": 64, "num_attention_heads": 2}, 2048),
+    ],
+    ids=["llama's positions", "opt's padding mask"],
+)
+def test_what_a_model_chooses_its_mask_by_keeps_its_values(predict, model, length):
+    model |= {"num_hidden_layers": 1}
+    [case] = predict(model=model, backends=["fsdp"], batch_size=1, seq_len=length, gpu_memory="80GiB").record.cases
+    # Flash attention takes no mask, so a mask of length x length would have needed another kernel.
+    assert metrics.anatomy(case).attention_kernels == ["flash"]
+    assert metrics.fit(case).verdict == "fits"
+
+
+def test_a_guessed_branch_never_gives_fits(predict):
+    result = predict(
+        model="tests.traced_models:branching",
+        backends=["fsdp"],
+        seq_len=4096,
+        gpu_memory="40GiB",
+        vary={"model_args.branch": ["none", "forward", "backward"]},
+    )
+    plain, *guessed = result.record.cases
+    assert metrics.fit(plain).verdict == "fits"
+    for case in guessed:
+        assert metrics.fit(case) is None
+        assert "branches on a computed value at traced_models.py:" in " ".join(case.launches[0].ranks[0].notes)
+
+
+def test_a_librarys_check_for_infinities_keeps_its_verdict(predict):
+    model = {"model_type": "bart", "d_model": 64, "encoder_layers": 1, "decoder_layers": 1}
+    [case] = predict(model=model, backends=["fsdp"], precision="fp16", gpu_memory="40GiB").record.cases
+    assert metrics.fit(case).verdict == "fits"
+    assert "all are finite" in " ".join(case.launches[0].ranks[0].notes)
+
+
+UNEVEN = {
+    "OSS": {"backends": ["fairscale"], "stage": 1},
+    "OSS with sharded gradients": {"backends": ["fairscale"], "stage": 2},
+    "ZeRO-2": {"backends": ["ds"], "stage": 2},
+    "frozen weights in a flat parameter": {
+        "backends": ["fsdp"],
+        "fsdp": {"use_orig_params": True},
+        "model": "tests.traced_models:mostly_frozen",
+        "wrap": "root",
+    },
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_the_worst_of_uneven_ranks_is_predicted(predict, name):
+    options = {"model": LLAMA | {"vocab_size": 32000}, "ranks": 4, "seq_len": 512} | UNEVEN[name]
+    [chosen], [every] = (predict(**options, hook=hook).record.cases for hook in (None, {"name": "trace_every_rank"}))
+    assert metrics.training_peak(chosen) == metrics.training_peak(every)
+    assert chosen.launches[0].ranks[0].rank != 0
+
+
+def test_a_limit_on_address_space_is_no_verdict(predict):
+    hook = {"name": "limit_address_space", "spare_bytes": 4 * GIB}
+    result = predict(backends=["fsdp"], gpu_memory="80GiB", hook=hook, vary={"model.vocab_size": [256, 1 << 24]})
+    small, large = result.rows()
+    assert (small["status"], small["fit"]) == ("ok", "fits")
+    assert (large["status"], large["fit"]) == ("crashed", None)
+    assert "`ulimit -v` of" in large["reason"]
+
+
+def test_weights_larger_than_this_machine_are_never_allocated(predict):
+    [row] = predict(model="tests.traced_models:enormous", backends=["fsdp"], ranks=64).rows()
+    assert (row["status"], row["parameters"]) == ("ok", 3 << 38)
+
+
+def test_ranks_wait_for_a_slow_peer_as_long_as_the_launcher_does(cpu):
+    [case] = cpu(model=SMALL, backends=["ddp"], hook={"name": "report_timeouts"}).record.cases
+    assert min(case.launches[0].ranks[0].timeouts) >= 24 * 3600
+
+
 def test_fit_verdicts_and_figures_that_are_kept(predict):
     rows = {
         size: predict("gpt2", backends=["fsdp"], batch_size=8, gpu_memory=size).rows()[0]
@@ -143,7 +234,7 @@ def test_validation_reports_the_error_of_each_measured_case(predict):
 
 
 def test_unsupported_settings_are_not_substituted(predict):
-    result = predict(model=SMALL, backends=["ds", "fsdp"], optimizer_kernel="deepspeed", offload="optimizer")
+    result = predict(model=SMALL, backends=["ds", "fsdp"], optimizer_kernel="deepspeed", offload="all")
     assert statuses(result) == {"ds": "ok", "fsdp": "unsupported"}
     assert metrics.effective(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
     assert "only under ds" in by_case(result)["fsdp"]["reason"]

@@ -1,0 +1,85 @@
+"""Decide from a rank's exception how its launch ended, and word the reason."""
+
+import re
+import resource
+import traceback
+
+import torch
+
+from shardbench.errors import Unsupported, UserError
+from shardbench.schema.record import Status
+from shardbench.units import format_bytes
+
+# Libraries that allocate outside torch's allocator report a full GPU as a plain RuntimeError, each in its own words.
+_DEVICE_FULL = re.compile(
+    "|".join(
+        (
+            # The runtime, the driver, NCCL and Triton all quote CUDA's own text after a prefix.
+            r"(cuda|hip|triton)[^.]{0,40}out of memory",
+            r"(CUDA|HIP)_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
+            r"Failed to CUDA (calloc|malloc)",
+            r"CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED",
+            r"CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        )
+    ),
+    re.IGNORECASE,
+)
+_HOST_FULL = re.compile(
+    r"can't allocate memory|Cannot allocate memory|std::bad_alloc|Failed to CUDA host alloc|HOST_ALLOCATION_FAILED"
+    r"|failed to map segment from shared object"
+)
+# After one of these, every later CUDA call fails too, and may do so with the text of a failed allocation.
+_DEVICE_FAULT = re.compile(r"illegal (memory access|instruction)|misaligned address|device-side assert")
+_PROCESS_LIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
+
+
+def _process_limit() -> str | None:
+    """The name and size of a limit on this process's memory, if one is set."""
+    for kind, command in _PROCESS_LIMITS.items():
+        size, _ = resource.getrlimit(kind)
+        if size != resource.RLIM_INFINITY:
+            return f"`{command}` of {format_bytes(size)}"
+    return None
+
+
+def _was_pinning(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and "pin_memory" in (frames[-1].line or "")
+
+
+def _out_of_memory(error: BaseException, text: str, is_prediction: bool) -> tuple[Status, str] | None:
+    is_from_allocator = isinstance(error, torch.OutOfMemoryError)
+    is_device = is_from_allocator or bool(_DEVICE_FULL.search(text))
+    is_host = isinstance(error, MemoryError) or bool(_HOST_FULL.search(text))
+    # CUDA words a failure to pin host memory as it does a full device.
+    if is_device and not is_from_allocator and _was_pinning(error):
+        is_host = True
+    if not is_host and not is_device:
+        return None
+    # CUDA reserves address space when it starts, and calls a refusal "out of memory".
+    if (limit := _process_limit()) and (is_host or not torch.cuda.is_initialized()):
+        return "crashed", f"The process reached its {limit}, which says nothing of what fits; raise that limit"
+    if is_prediction:
+        return "crashed", (
+            "This machine ran out of memory while tracing, which says nothing of what fits; "
+            "free some memory, or predict on another machine"
+        )
+    if is_host:
+        return "oom_host", "Out of host memory"
+    if request := re.search(r"Tried to allocate ([\d.]+ \w+)", text):
+        return "oom_device", f"Out of GPU memory asking for {request[1]}"
+    return "oom_device", "Out of GPU memory"
+
+
+def classify(error: BaseException, is_prediction: bool = False) -> tuple[Status, str]:
+    text = " ".join(str(error).split())
+    if isinstance(error, Unsupported):
+        return "unsupported", text
+    unsharded_op = re.search(r"Operator (\S+) does not have a sharding strategy", text)
+    if isinstance(error, NotImplementedError) and unsharded_op:
+        return "unsupported", f"FSDP2's sharded tensors do not support {unsharded_op[1]}; try another optimizer_kernel."
+    if not _DEVICE_FAULT.search(text) and (verdict := _out_of_memory(error, text, is_prediction)):
+        return verdict
+    if isinstance(error, UserError):
+        return "crashed", text
+    return "crashed", f"{type(error).__name__}: {text[:400]}"
