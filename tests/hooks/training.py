@@ -80,12 +80,12 @@ def fill_the_gpu(**_):
 
 
 def note_communicators(reporter, **_):
-    """Count the process groups that ran a collective, since NCCL makes a group's communicator at its first one."""
+    """Count this rank's process groups, and those of them for which NCCL has made a communicator."""
 
     def note(probe, notes):
         groups = list(torch.distributed.distributed_c10d._world.pg_map)
-        backends = [group._get_backend(torch.device("cuda")) for group in groups]
-        reporter.report(communicators=sum(backend._is_initialized() for backend in backends))
+        started = [group for group in groups if group._get_backend(torch.device("cuda"))._is_initialized()]
+        reporter.report(process_groups=len(groups), communicators=len(started))
 
     before(Probe, "report_done", note)
 

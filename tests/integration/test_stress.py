@@ -1,4 +1,4 @@
-"""An unlucky user, many times over: `python -m pytest -m slow`."""
+"""Random failures and random combinations of keys. Run them with `python -m pytest -m slow`."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def starve(process):
-    """No more memory than it has now."""
+    """Allow the process no more memory than it has now."""
     process.rlimit(resource.RLIMIT_DATA, (1, 1))
 
 
@@ -35,13 +35,12 @@ ASSAULTS = {
 
 @pytest.mark.parametrize("seed", range(100))
 def test_a_rank_that_is_hit_at_a_random_moment(cpu, seed):
-    dice, shared_before = random.Random(seed), set(Path("/dev/shm").iterdir())
-    how, backend, delay, victim = (
-        dice.choice([*ASSAULTS, "kill"]),
-        dice.choice(ALL),
-        dice.uniform(0, 0.6),
-        dice.randrange(2),
-    )
+    dice = random.Random(seed)
+    shared_before = set(Path("/dev/shm").iterdir())
+    how = dice.choice([*ASSAULTS, "kill"])
+    backend = dice.choice(ALL)
+    delay = dice.uniform(0, 0.6)
+    victim = dice.randrange(2)
     assault, true_statuses = ASSAULTS[how]
     server = psutil.Process(cpu.server._process.pid)
 
@@ -50,9 +49,12 @@ def test_a_rank_that_is_hit_at_a_random_moment(cpu, seed):
             time.sleep(0.005)
         time.sleep(delay)
         assault(ranks[victim])
-        if how == "starve":  # its free lists may carry it for ever
+        if how == "starve":
+            # A starved rank may run for ever on memory that it has already, so it is stopped if it survives.
             with contextlib.suppress(psutil.Error):
-                psutil.wait_procs([ranks[victim]], timeout=3)[1] and ranks[victim].suspend()
+                _, alive = psutil.wait_procs([ranks[victim]], timeout=3)
+                if alive:
+                    ranks[victim].suspend()
 
     striker = threading.Thread(target=strike)
     striker.start()
@@ -73,7 +75,8 @@ CHOICES = {
     "precision": ["fp32", "bf16", "fp16", "pure-bf16"],
     "activation_checkpointing": [False, True],
     "stage": [0, 1, 2, 3, 3, 3],
-    "offload": ["none", "none", "optimizer", "all"],
+    "offload": ["none", "none", "none", "optimizer", "parameters", "all"],
+    "accumulation": [None, None, "no_sync"],
     "wrap": ["block", "root", 10000],
     "init": ["deferred", "eager", "rank0"],
     "dropout": [0, 0.1],
