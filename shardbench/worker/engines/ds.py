@@ -55,8 +55,10 @@ def _notes(job: Job, model: nn.Module) -> list[str]:
         )
     if job.tuning == "matched" and job.stage == 0 and job.grad_accum > 1 and job.compute_dtype != job.master_dtype:
         notes.append("At stage 0, DeepSpeed can accumulate gradients only in 16 bits.")
-    if raw_optimizer(job) == "muon" and not ds_build.compiles_muon(job):
-        notes.append("Muon's update ran without torch.compile, which may need less temporary memory on a GPU.")
+    if raw_optimizer(job) == "muon":
+        notes.append(
+            "Muon's update ran without torch.compile. Compiled, as DeepSpeed has it, it may be faster and smaller."
+        )
     names_leaves = any(key.startswith("zero_optimization.leaf_module") for key in flatten(job.deepspeed))
     if names_leaves and job.stage == 3 and not get_z3_leaf_modules(model):
         notes.append("leaf_module names no module of this model, so it has no effect.")

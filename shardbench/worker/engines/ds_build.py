@@ -18,7 +18,6 @@ from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from pydantic import ValidationError
 
-from shardbench.backends.ds import raw_optimizer
 from shardbench.documents import flatten
 from shardbench.errors import Unsupported
 from shardbench.interop.deepspeed_export import to_config
@@ -51,10 +50,6 @@ def _import_muon_uncompiled() -> None:
     """Its torch.compile decorators would spend a second loading a compiler, and compiled code cannot be traced."""
     with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), contextlib.suppress(ImportError):
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-
-
-def compiles_muon(job: Job) -> bool:
-    return raw_optimizer(job) == "muon" and job.mode_info.uses_gpu
 
 
 @contextlib.contextmanager
@@ -113,8 +108,7 @@ def build_model(job: Job, workload: Workload) -> Effective:
     _check_requirements(job, config)
     ds_ops.explain_failed_builds()
     patch(deepspeed, "initialize", _refusals_as_unsupported()(deepspeed.initialize), "its refusals are not crashes")
-    if not compiles_muon(job):
-        _import_muon_uncompiled()
+    _import_muon_uncompiled()
     deepspeed.init_distributed(auto_mpi_discovery=False)
     why_no_zero_init = _why_no_zero_init(job)
     if why_no_zero_init:
