@@ -10,6 +10,7 @@ from shardbench.planning import config_cases
 from shardbench.planning.layers import Layer, Origin
 from shardbench.planning.resolve import resolve
 from shardbench.schema.job import ModelFacts
+from shardbench.schema.modes import Mode
 
 # A file's limits do not depend on the model, so any will do.
 _ANY_MODEL = ModelFacts(
@@ -17,22 +18,27 @@ _ANY_MODEL = ModelFacts(
 )
 
 
-_ANY_WORLD_SIZE = 64
+# Where the file leaves the ranks open, this number stands in, because every likely group size divides it.
+_ANY_WORLD_SIZE = 64 * 3 * 5 * 7
 
 
-def _why_it_cannot_run(account: Account) -> str | None:
-    """Make the job that `run --config` would, on real GPUs, so that the two commands cannot disagree."""
+def _why_it_cannot_run(account: Account, mode: Mode) -> str | None:
+    """Make the job that `run --config` would, so that the two commands cannot disagree."""
     draft = config_cases.from_account(account, account.path.name, Layer(Origin.SCENARIO, {"model": "any"}))
-    # Where the file leaves the ranks open, a batch that they do not divide is no fault of the file's.
-    ranks = draft.scenario.ranks or _ANY_WORLD_SIZE
+    if account.total_batch and not draft.scenario.ranks:
+        draft = draft.with_layer(Origin.COMMAND_LINE, {account.total_batch[1]: 1})
     try:
-        return why_unsupported(resolve(draft, _ANY_MODEL, "gpu", ranks))
+        return why_unsupported(resolve(draft, _ANY_MODEL, mode, draft.scenario.ranks or _ANY_WORLD_SIZE))
     except UserError as error:
-        return str(error) if draft.scenario.ranks else None
+        return str(error)
 
 
 def inspect(path: Path) -> Account:
     account = importer.read(path)
-    if account.backend and not account.errors and (reason := _why_it_cannot_run(account)):
+    if account.backend is None or account.errors:
+        return account
+    if reason := _why_it_cannot_run(account, "gpu"):
         account.errors.append(reason)
+    elif reason := _why_it_cannot_run(account, "predicted"):
+        account.warn(f"It cannot be predicted: {reason}")
     return account

@@ -1,8 +1,16 @@
+"""A backend that averages gradients by hand. The tests copy this file to shardbench/backends/toy.py."""
+
 from shardbench.backends.base import Backend
 
 
 class Toy(Backend):
     name = "toy"
-    summary = "averages the gradients by hand"
-    # Only because it lives outside the package.
-    engine_module = "tests.toy_backend.engine"
+    summary = "one all-reduce for each gradient"
+
+    def limit(self, job):
+        if job.precision != "fp32":
+            return "toy has no mixed precision; try precision=fp32."
+        return None
+
+
+BACKEND = Toy()

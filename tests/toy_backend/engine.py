@@ -1,17 +1,15 @@
+"""The engine of the toy backend. The tests copy this file to shardbench/worker/engines/toy.py."""
+
 import torch.distributed as dist
 
 from shardbench.worker.engines.base import Engine
 
 
 class ToyEngine(Engine):
-    needs_autocast = True
-
-    def update(self):
+    def backward(self, loss, is_last):
+        super().backward(loss, is_last)
         for weight in self.model.parameters():
-            gradient = weight.grad.to(self.workload.compute_dtype) / self.world.size
-            dist.all_reduce(gradient)
-            weight.grad.copy_(gradient)
-        super().update()
+            dist.all_reduce(weight.grad.div_(self.world.size))
 
     def describe_sharding(self):
         return {"stage": 0, "offload": "none"}

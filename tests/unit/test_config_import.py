@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardbench import UserError
+from shardbench.commands.inspect import inspect
 from shardbench.documents import merge, nest
 from shardbench.interop import deepspeed_export, deepspeed_schema, importer
 from shardbench.report import inspection
@@ -251,3 +252,19 @@ def test_the_fsdp_launchers_own_defaults_hold(tmp_path):
     assert (job.backend, job.init, job.offload) == ("fsdp2", "deferred", "all")
     unsynchronised = merge(FSDP, {"fsdp_config": {"fsdp_sync_module_states": False}})
     assert "accelerate launch refuses" in importer.read(written(tmp_path, unsynchronised)).errors[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "message"),
+    [
+        ({"zero_optimization": {"stage": 3}, "optimizer": {"type": "Muon"}}, "errors", "Muon needs whole gradients"),
+        ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "warnings", "cannot be predicted"),
+    ],
+)
+def test_inspect_does_not_approve_what_a_run_refuses(tmp_path, config, kind, message):
+    assert message in " ".join(getattr(inspect(written(tmp_path, config)), kind))
+
+
+def test_inspect_blames_no_file_for_ranks_that_it_leaves_open(tmp_path):
+    config = {"train_batch_size": 10, "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 6}}
+    assert inspect(written(tmp_path, config)).errors == []

@@ -21,7 +21,6 @@ from shardbench.schema.scenario import scenario_keys
 MAX_BATCH = 4096
 SEARCHED_KEYS = ("stage", "offload", "activation_checkpointing")
 _SEARCHED_OFFLOADS = ("none", "optimizer", "all")
-_MAX_SMALL_SUB_GROUP = 10**8
 
 
 class Candidate(NamedTuple):
@@ -107,8 +106,6 @@ class Space:
     def _small_buckets(self, stage: int) -> dict[str, int]:
         sizes = {"reduce_bucket_size": max(1, self.facts.hidden_size**2 // 4)}
         if stage == 3:
-            tenth_of_a_shard = self.facts.trainable_parameters // self.ranks // 10 + 1
-            sizes["sub_group_size"] = min(_MAX_SMALL_SUB_GROUP, tenth_of_a_shard)
             sizes["stage3_max_live_parameters"] = self.facts.block_parameters // 2
         given = flatten(self.job.deepspeed)
         return {key: size for key, size in sizes.items() if f"{ZERO}.{key}" not in given}

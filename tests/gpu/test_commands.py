@@ -1,0 +1,87 @@
+"""The commands that behave differently where there is a GPU."""
+
+import json
+import os
+
+import pytest
+
+import shardbench
+from shardbench.hardware.gpus import NULL_GPU
+from tests.conftest import ROOT, SMALL, cli, environment
+
+pytestmark = pytest.mark.gpu
+
+MODEL = SMALL | {"model_type": "llama", "num_attention_heads": 4}
+
+
+def needs_gpus(gpu, count):
+    if len(gpu.server.devices()) < count:
+        pytest.skip(f"needs {count} GPUs")
+
+
+def test_the_first_command_of_a_user_with_two_gpus(gpu, tmp_path):
+    needs_gpus(gpu, 2)
+    arguments = ["run", "tiny", "--backends=ds,fairscale,fsdp,fsdp2,ddp", "--repeats=1", "--format=json"]
+    done = cli(*arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES="0,1")
+    rows = json.loads(done.stdout)
+    assert [(row["mode"], row["ranks"], row["status"], row["reason"]) for row in rows] == [("gpu", 2, "ok", None)] * 5
+    assert {row["gpu"] for row in rows} == {gpu.server.devices()[0].name}
+    page = repr(shardbench.load(next(tmp_path.glob("results/*"))))
+    assert ("not a GPU measurement" in " ".join(page.split())) == (rows[0]["gpu"] == NULL_GPU)
+
+
+def test_a_real_model_is_emulated_as_it_was_predicted(gpu, tmp_path):
+    if gpu.server.devices()[0].memory < 20 << 30:
+        pytest.skip("needs a GPU of 20 GiB")
+    (tmp_path / "two.yaml").write_text(
+        (ROOT / "scenarios/codegen-2b.yaml").read_text() + "backends: [ds, fsdp]\nranks: 8\n"
+    )
+    done = cli("validate", "two.yaml", "--format=json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [row["error"] for row in json.loads(done.stdout)] == pytest.approx([0, 0], abs=0.005)
+
+
+def test_validate_prints_its_table_when_the_predictions_use_up_the_time(tmp_path):
+    cases = {f"case {number}": {"grad_accum": 4096} for number in range(2)}
+    (tmp_path / "long.json").write_text(json.dumps({"model": MODEL, "backends": ["ddp"], "cases": cases}))
+    done = cli("validate", "long.json", "--minutes=0.5", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert "prediction interrupted" in done.stdout
+    assert "--minutes allows more" in done.stdout
+
+
+def test_doctor_trains_every_backend_on_the_gpus(gpu):
+    done = cli("doctor")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"GPU 0: {gpu.server.devices()[0].name}" in done.stdout
+    assert "trial (gpu)" in done.stdout
+
+
+@pytest.mark.parametrize(("ranks", "mode"), [(2, "gpu"), (64, "emulated")])
+def test_fit_confirms_its_winner_under_the_memory_cap(gpu, tmp_path, ranks, mode):
+    needs_gpus(gpu, 2 if mode == "gpu" else 1)
+    gpu.plant(None)
+    work = {"model": SMALL | {"vocab_size": 50000}, "seq_len": 2048, "batch_size": 1, "ranks": ranks, "steps": 1}
+    fixed = {"backends": ["fsdp2"], "offload": "none", "stage": 3, "activation_checkpointing": False}
+    answer = shardbench.fit("tiny", "3.5GiB", server=gpu.server, out=tmp_path, quiet=True, **work | fixed)
+    [row] = answer.rows()
+    assert (row["mode"], row["status"], row["timed"]) == (mode, "ok", mode == "gpu")
+    assert row["headroom_bytes"] > 0
+    assert {case.job.gpu_memory for case in shardbench.load(answer.result.path / "measured").record.cases} == {7 << 29}
+
+
+def test_another_gpu_than_the_visible_one_is_predicted(gpu):
+    other = "t4" if "T4" not in gpu.server.devices()[0].name else "l4"
+    [row] = gpu(model=SMALL, backends=["ddp"], precision="fp32", gpu=other, mode="auto").rows()
+    assert (row["mode"], row["gpu"], row["fit"]) == ("predicted", other, "fits")
+
+
+def test_ranks_still_run_when_an_import_starts_cuda(tmp_path):
+    (tmp_path / "starts_cuda.py").write_text("import torch\ntorch.cuda.init()\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{environment()['PYTHONPATH']}")
+        with shardbench.ForkServer(preload=["starts_cuda"]) as server:
+            options = {"model": SMALL, "backends": ["ddp"], "ranks": 1, "repeats": 1, "steps": 1}
+            [row] = shardbench.run("tiny", server=server, out=tmp_path, quiet=True, **options).rows()
+            assert not server.can_preload
+    assert (row["mode"], row["status"]) == ("gpu", "ok")
