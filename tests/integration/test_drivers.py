@@ -7,7 +7,7 @@ DRIVEN = ["ds", "fsdp", "fsdp2", "ddp"]
 
 
 def test_three_drivers_give_the_same_losses(cpu):
-    options = {"precision": "fp32", "grad_accum": 2, "grad_clip": 0.5, "dropout": 0.1}
+    options = {"precision": "fp32", "grad_accum": 2, "grad_clip": 0.5, "dropout": 0.1, "init": "rank0"}
     result = cpu(
         model=SMALL, backends=[*DRIVEN, "fairscale"], vary={"driver": ["native", "accelerate", "trainer"]}, **options
     )

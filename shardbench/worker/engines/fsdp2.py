@@ -1,9 +1,11 @@
 """torch fully_shard (FSDP2)."""
 
 import contextlib
+import importlib.metadata
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -12,7 +14,7 @@ from shardbench.schema.job import Job
 from shardbench.schema.record import Effective
 from shardbench.worker.engines.base import Engine, describe_units, device_mesh
 from shardbench.worker.engines.handover import FsdpHandover
-from shardbench.worker.workload.workload import Workload
+from shardbench.worker.workload.workload import HOST, Workload
 from shardbench.worker.world import World
 
 
@@ -70,6 +72,12 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
     return Fsdp2Engine(job, world, workload, model, workload.make_optimizer(model.parameters()))
 
 
+def _tells_meta_parameters_apart() -> bool:
+    """Before 1.16, accelerate finds the optimizer's parameters by address, which is always 0 on the meta device."""
+    major, minor = importlib.metadata.version("accelerate").split(".")[:2]
+    return (int(major), int(minor)) >= (1, 16)
+
+
 class Fsdp2Handover(FsdpHandover):
     wrapper_class = FSDPModule
     engine_class = Fsdp2Engine
@@ -80,6 +88,11 @@ class Fsdp2Handover(FsdpHandover):
             if any(sum(weight.numel() for weight in stack.parameters()) > self.job.wrap for stack in stacks):
                 raise Unsupported("accelerate's size policy picks a ModuleList, which FSDP2 refuses; try wrap=block.")
         super().build_model()
+        if not _tells_meta_parameters_apart():
+            # The transformers of that time also gave the ranks that load nothing host tensors, not meta ones.
+            for name in self.workload.places:
+                if (weight := self.workload.weight(name)).is_meta:
+                    self.workload.place(name, torch.empty_like(weight, device=HOST))
 
     def describe_sharding(self, engine: Engine) -> Effective:
         sharding = engine.describe_sharding()
