@@ -10,6 +10,8 @@ from shardbench.units import format_bytes
 
 
 def _is_the_tracers_fault(failure: Failure) -> bool:
+    if "ulimit" in failure.reason:
+        return False
     frames = [line for line in failure.log_tail.splitlines() if line.lstrip().startswith('File "')]
     return failure.reason.startswith("Died of") or any("worker/prediction/" in frame for frame in frames[-1:])
 

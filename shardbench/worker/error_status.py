@@ -47,7 +47,7 @@ def _was_pinning(error: BaseException) -> bool:
     return bool(frames) and "pin_memory" in (frames[-1].line or "")
 
 
-def _out_of_memory(error: BaseException, text: str, is_prediction: bool) -> tuple[Status, str] | None:
+def _out_of_memory(error: BaseException, text: str) -> tuple[Status, str] | None:
     is_from_allocator = isinstance(error, torch.OutOfMemoryError)
     is_device = is_from_allocator or bool(_DEVICE_FULL.search(text))
     is_host = isinstance(error, MemoryError) or bool(_HOST_FULL.search(text))
@@ -59,11 +59,6 @@ def _out_of_memory(error: BaseException, text: str, is_prediction: bool) -> tupl
     # CUDA reserves address space when it starts, and calls a refusal "out of memory".
     if (limit := _process_limit()) and (is_host or not torch.cuda.is_initialized()):
         return "crashed", f"The process reached its {limit}, which says nothing of what fits; raise that limit"
-    if is_prediction:
-        return "crashed", (
-            "This machine ran out of memory while tracing, which says nothing of what fits; "
-            "free some memory, or predict on another machine"
-        )
     if is_host:
         return "oom_host", "Out of host memory"
     if request := re.search(r"Tried to allocate ([\d.]+ \w+)", text):
@@ -71,14 +66,14 @@ def _out_of_memory(error: BaseException, text: str, is_prediction: bool) -> tupl
     return "oom_device", "Out of GPU memory"
 
 
-def classify(error: BaseException, is_prediction: bool = False) -> tuple[Status, str]:
+def classify(error: BaseException) -> tuple[Status, str]:
     text = " ".join(str(error).split())
     if isinstance(error, Unsupported):
         return "unsupported", text
     unsharded_op = re.search(r"Operator (\S+) does not have a sharding strategy", text)
     if isinstance(error, NotImplementedError) and unsharded_op:
         return "unsupported", f"FSDP2's sharded tensors do not support {unsharded_op[1]}; try another optimizer_kernel."
-    if not _DEVICE_FAULT.search(text) and (verdict := _out_of_memory(error, text, is_prediction)):
+    if not _DEVICE_FAULT.search(text) and (verdict := _out_of_memory(error, text)):
         return verdict
     if isinstance(error, UserError):
         return "crashed", text

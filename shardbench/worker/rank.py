@@ -51,7 +51,7 @@ def _run(job: Job, reporter: Reporter, rendezvous: str) -> int:
     try:
         train(job, reporter, rendezvous)
     except BaseException as error:
-        status, message = classify(error, is_prediction=not job.mode_info.is_measured)
+        status, message = classify(error)
         reporter.emit(ErrorEvent(status=status, message=message))
         traceback.print_exc()
         return 1

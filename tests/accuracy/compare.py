@@ -4,6 +4,7 @@ As a program, it measures the cases on its standard input on the GPUs that it se
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -97,7 +98,10 @@ def report_errors(predicted, measured, stage):
     print(f"\nPeak allocated MiB in {stage}: predicted, torch's allocator, error")
     for name, ours in predicted.items():
         theirs = measured[name]
-        assert "failure" not in ours | theirs, f"{name}: {ours} against {theirs}"
+        if "failure" in ours | theirs:
+            print(f"{name}: {ours} against {theirs}")
+            errors.append(math.inf)
+            continue
         error = ours[stage] / theirs[stage] - 1
         errors.append(abs(error))
         print(f"{name:42}{ours[stage] / MIB:10.1f}{theirs[stage] / MIB:10.1f}{error:+9.3%}")

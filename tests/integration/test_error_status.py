@@ -37,8 +37,3 @@ def test_a_fault_is_not_a_lack_of_memory(text):
 def test_the_allocators_request_is_named():
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
     assert classify(error) == ("oom_device", "Out of GPU memory asking for 2.00 GiB")
-
-
-def test_a_full_host_is_a_verdict_only_on_a_measured_run():
-    assert classify(MemoryError())[0] == "oom_host"
-    assert classify(MemoryError(), is_prediction=True)[0] == "crashed"

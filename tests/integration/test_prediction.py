@@ -175,6 +175,7 @@ def test_a_limit_on_address_space_is_no_verdict(predict):
     assert (small["status"], small["fit"]) == ("ok", "fits")
     assert (large["status"], large["fit"]) == ("crashed", None)
     assert "`ulimit -v` of" in large["reason"]
+    assert "tracer" not in large["reason"]
 
 
 def test_weights_larger_than_this_machine_are_never_allocated(predict):

@@ -26,7 +26,10 @@ from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation
 from shardbench.worker.probe.tracker import Tracker, map_tensors, payload_bytes, tensors_in
 
 aten = torch.ops.aten
-_MAY_MIX_DEVICES = {"aten::copy_", "aten::_foreach_copy_", "aten::index", "aten::index_put_", "aten::_index_put_impl_"}
+# Copies cross devices, and CUDA moves indices from the host by itself.
+_MAY_MIX_DEVICES = {
+    f"aten::{name}" for name in ("copy_", "_foreach_copy_", "index", "index_put", "index_put_", "_index_put_impl_")
+}
 # Token ids, positions and padding masks keep their values, because models choose their attention masks by them. They
 # have a few elements for each token at most: multimodal models, for example, keep four rows of positions.
 _REAL_ELEMENTS_PER_TOKEN = 4
