@@ -18,6 +18,7 @@ EXPORTED_KEYS = {
     "grad_accum", "grad_clip", "init", "learning_rate", "nvme_path", "offload", "optimizer", "optimizer_kernel",
     "precision", "ranks_per_node", "shard_group", "stage", "tuning", "wrap",
 }  # fmt: skip
+_TRAINERS_GRAD_CLIP = 1.0
 # A script brings its own model, so these go without saying.
 _SCRIPTS_OWN_KEYS = {"model", "model_args", "trust_remote_code", "weights"}
 # Trainer stops if a DeepSpeed key differs from its own argument. "auto" lets the argument decide.
@@ -38,6 +39,9 @@ _FLAGS_FOR_RAW_KEYS = {
 
 
 def deepspeed_config(job: Job, for_trainer: bool = False) -> dict[str, Any]:
+    if for_trainer and "grad_clip" not in job.given:
+        # Trainer will clip, so the keys that matched tuning chooses must be those for clipping.
+        job = job.model_copy(update={"grad_clip": _TRAINERS_GRAD_CLIP})
     config = deepspeed_export.to_config(job)
     written = flatten(job.deepspeed)
     for key in flatten(config):

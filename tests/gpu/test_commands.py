@@ -6,7 +6,9 @@ import os
 import pytest
 
 import shardbench
+from shardbench.hardware import capacity
 from shardbench.hardware.gpus import NULL_GPU
+from shardbench.units import MIB
 from tests.conftest import ROOT, SMALL, cli, environment
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +38,8 @@ def test_a_real_model_is_emulated_as_it_was_predicted(gpu, tmp_path):
     (tmp_path / "two.yaml").write_text(
         (ROOT / "scenarios/codegen-2b.yaml").read_text() + "backends: [ds, fsdp]\nranks: 8\n"
     )
-    done = cli("validate", "two.yaml", "--format=json", cwd=tmp_path)
+    # On a null GPU, this keeps the CPU from computing the values of the large tensors.
+    done = cli("validate", "two.yaml", "--format=json", cwd=tmp_path, NULLGPU_REAL_BYTES="65536")
     assert done.returncode == 0, done.stderr
     assert [row["error"] for row in json.loads(done.stdout)] == pytest.approx([0, 0], abs=0.005)
 
@@ -61,13 +64,15 @@ def test_doctor_trains_every_backend_on_the_gpus(gpu):
 def test_fit_confirms_its_winner_under_the_memory_cap(gpu, tmp_path, ranks, mode):
     needs_gpus(gpu, 2 if mode == "gpu" else 1)
     gpu.plant(None)
-    work = {"model": SMALL | {"vocab_size": 50000}, "seq_len": 2048, "batch_size": 1, "ranks": ranks, "steps": 1}
+    work = {"model": SMALL, "seq_len": 64, "batch_size": 1, "ranks": ranks, "warmup": 2, "steps": 1}
     fixed = {"backends": ["fsdp2"], "offload": "none", "stage": 3, "activation_checkpointing": False}
-    answer = shardbench.fit("tiny", "3.5GiB", server=gpu.server, out=tmp_path, quiet=True, **work | fixed)
+    # This leaves the allocator so little room that even the largest batch is quick.
+    size = capacity.CONTEXT_BYTES + capacity.NCCL_COMMUNICATOR_BYTES + 120 * MIB
+    answer = shardbench.fit("tiny", size, server=gpu.server, out=tmp_path, quiet=True, **work | fixed)
     [row] = answer.rows()
     assert (row["mode"], row["status"], row["timed"]) == (mode, "ok", mode == "gpu")
     assert row["headroom_bytes"] > 0
-    assert {case.job.gpu_memory for case in shardbench.load(answer.result.path / "measured").record.cases} == {7 << 29}
+    assert {case.job.gpu_memory for case in shardbench.load(answer.result.path / "measured").record.cases} == {size}
 
 
 def test_another_gpu_than_the_visible_one_is_predicted(gpu):

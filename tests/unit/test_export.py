@@ -140,6 +140,12 @@ def test_only_what_the_user_set_is_imposed_and_their_arguments_come_last(tmp_pat
     assert "--learning_rate 0.5 --max_grad_norm 2.0" in " ".join(chosen)
 
 
+def test_deepspeed_keeps_the_norm_that_trainer_will_clip_by():
+    files = exported(backends="ds", stage=2).files
+    assert json.loads(files["ds_config.json"])["zero_optimization"]["compute_grad_norm"] is False
+    assert "compute_grad_norm" not in json.loads(files["ds_config_trainer.json"])["zero_optimization"]
+
+
 def test_what_a_deepspeed_file_left_to_trainer_is_left_to_it_again(tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "eps": 1e-6}}
     scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}

@@ -75,7 +75,9 @@ class Recommendation:
 
     def _against_the_start(self, best: Row) -> str:
         start = case_row(self.result.record, self.start)
-        name = f"The starting setup ({self.start.backend})"
+        has_other_driver = self.start.settings["driver"] != self.result.record.cases[0].settings["driver"]
+        driver = f", driver {self.start.settings['driver']}" if has_other_driver else ""
+        name = f"The starting setup ({self.start.backend}{driver})"
         if start["status"] in OUT_OF_MEMORY:
             needs = f", needing {format_bytes(start['peak_allocated_bytes'])}" if start["peak_allocated_bytes"] else ""
             return f"{name} does not fit{needs}."
