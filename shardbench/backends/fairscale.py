@@ -21,10 +21,6 @@ class Fairscale(Backend):
             return None
         if job.precision == "pure-bf16":
             return "fairscale's FSDP accepts only fp32 or fp16 master weights; try precision=bf16."
-        if job.ranks == 1 and job.offload == "all" and job.grad_accum > 1 and job.precision != "fp32":
-            return (
-                "On one rank, fairscale frees its 16-bit weights while it accumulates with offload; try grad_accum=1."
-            )
         if job.quantize != "none":
             return "fairscale's FSDP flattens and casts every weight, which packed 4-bit ones do not survive; try fsdp."
         if job.checkpoint != "none" and job.facts.trainable_parameters < job.facts.parameters:
@@ -44,6 +40,11 @@ class Fairscale(Backend):
             return "ShardedDataParallel would scale its own gradients again at each reduction"
         if job.offload != "none":
             return "with offload, each reduction would overwrite the gradient on the host"
+        return None
+
+    def why_no_sync_is_impossible(self, job: Job) -> str | None:
+        if job.stage == 3 and job.ranks == 1 and job.precision != "fp32":
+            return "on one rank, it frees its 16-bit weights under no_sync and then uses them"
         return None
 
     def matched_reduce_dtype(self, job: Job) -> str:

@@ -23,7 +23,7 @@ def _accumulation_limit(job: Job, backend: Backend) -> str | None:
     needed = backend.why_no_sync_is_needed(job)
     impossible = backend.why_no_sync_is_impossible(job)
     if needed and impossible:
-        return f"{backend.name} would accumulate wrongly: {needed}, and {impossible}; try grad_accum=1."
+        return f"{backend.name} cannot accumulate here: {needed}, and {impossible}; try grad_accum=1."
     if job.accumulation == "reduce" and needed:
         return f"{backend.name} cannot reduce every micro-batch: {needed}; try accumulation=no_sync."
     if job.accumulation == "no_sync" and impossible:

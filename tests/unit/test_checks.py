@@ -126,7 +126,12 @@ def test_the_reason_for_no_sync_is_the_true_one(settings, reason):
 
 def test_fsdp1_with_offload_cannot_accumulate_under_accelerate_on_one_rank():
     job = make_job(backend="fsdp", ranks=1, driver="accelerate", offload="all", grad_accum=2, accumulation="no_sync")
-    assert "would accumulate wrongly" in why_unsupported(job)
+    assert "cannot accumulate here" in why_unsupported(job)
+
+
+def test_fairscale_has_no_no_sync_on_one_rank_in_16_bits():
+    job = make_job(backend="fairscale", ranks=1, grad_accum=2, accumulation="no_sync")
+    assert "try accumulation=reduce" in why_unsupported(job)
 
 
 @pytest.mark.parametrize(

@@ -159,13 +159,8 @@ def _fully_sharded(job: Job, world: World, workload: Workload) -> Engine:
 def _sharded_ddp_options(job: Job) -> dict[str, Any]:
     if job.tuning == "library":
         return {}
-    return {
-        # No other backend broadcasts buffers, or looks for newly frozen weights, before every forward.
-        "broadcast_buffers": False,
-        "auto_refresh_trainable": False,
-        # Every rank keeps one bucket for each rank, of 2^23 elements by default however small the model is.
-        "reduce_buffer_size": min(2**23, job.facts.hidden_size**2 // job.ranks),
-    }
+    # No other backend broadcasts buffers, or looks for newly frozen weights, before every forward.
+    return {"broadcast_buffers": False, "auto_refresh_trainable": False}
 
 
 def setup(job: Job, world: World, workload: Workload) -> Engine:
