@@ -9,7 +9,7 @@ import shardbench
 from shardbench.hardware import capacity
 from shardbench.hardware.gpus import NULL_GPU
 from shardbench.units import MIB
-from tests.conftest import ROOT, SMALL, cli, environment
+from tests.conftest import SMALL, cli, environment
 
 pytestmark = pytest.mark.gpu
 
@@ -32,14 +32,26 @@ def test_the_first_command_of_a_user_with_two_gpus(gpu, tmp_path):
     assert ("not a GPU measurement" in " ".join(page.split())) == (rows[0]["gpu"] == NULL_GPU)
 
 
-def test_a_real_model_is_emulated_as_it_was_predicted(gpu, tmp_path):
-    if gpu.server.devices()[0].memory < 20 << 30:
-        pytest.skip("needs a GPU of 20 GiB")
-    (tmp_path / "two.yaml").write_text(
-        (ROOT / "scenarios/codegen-2b.yaml").read_text() + "backends: [ds, fsdp]\nranks: 8\n"
+def test_one_gpu_emulates_a_real_model_as_it_was_predicted(gpu, predict, tmp_path):
+    device = gpu.server.devices()[0]
+    if device.memory < 20 << 30 or not device.has_bf16:
+        pytest.skip("needs a GPU of 20 GiB with bf16")
+    # On a null GPU, the large tensors get no values, which would take the CPU hours. The checks then rightly call the
+    # cases invalid, so the peaks are read from the launches.
+    arguments = ["run", "codegen-2b", "--backends=ds,fsdp", "--repeats=1", "--set=steps=1"]
+    cli(*arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES="0", NULLGPU_REAL_BYTES="65536")
+    emulated = shardbench.load(next(tmp_path.glob("results/*"))).record.cases
+    assert [(case.mode, case.ranks, case.launches[0].status) for case in emulated] == [("emulated", 8, "ok")] * 2
+    predicted = predict("codegen-2b", backends=["ds", "fsdp"], ranks=8, gpu=device.model_dump(exclude={"uuid"}))
+    peaks = [case.launches[0].ranks[0].training.peak_allocated_bytes for case in emulated]
+    assert [row["peak_allocated_bytes"] for row in predicted.rows()] == pytest.approx(peaks, rel=0.005)
+
+
+def test_validate_holds_predictions_for_this_gpu_against_it(tmp_path):
+    (tmp_path / "small.json").write_text(
+        json.dumps({"model": MODEL, "backends": ["fsdp2", "ddp"], "precision": "fp32"})
     )
-    # On a null GPU, this keeps the CPU from computing the values of the large tensors.
-    done = cli("validate", "two.yaml", "--format=json", cwd=tmp_path, NULLGPU_REAL_BYTES="65536")
+    done = cli("validate", "small.json", "--format=json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert [row["error"] for row in json.loads(done.stdout)] == pytest.approx([0, 0], abs=0.005)
 
