@@ -129,6 +129,7 @@ CASES = {
     "llama fsdp2 fp16 sm75": case(75, "fsdp2", LLAMA, precision="fp16", seq_len=2048),
     "gpt2 ddp fp16 sm75": case(75, "ddp", GPT2, precision="fp16", batch_size=4),
     "gemma fsdp sm86": case(86, "fsdp", GEMMA, seq_len=2048, dropout=0.1),
+    "mixtral fsdp fp16": case(90, "fsdp", MIXTRAL, precision="fp16"),
     "mixtral fsdp sm86": case(86, "fsdp", MIXTRAL),
     "llama fsdp sm100": case(100, "fsdp", LLAMA, seq_len=1023),
     "phi fsdp2 sm86": case(86, "fsdp2", PHI, seq_len=2048),

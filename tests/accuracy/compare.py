@@ -40,7 +40,7 @@ def describe_gpu():
 
 
 def _peaks(case):
-    """The worst rank's peak allocated bytes.
+    """The worst rank's peak bytes: allocated in training, reserved in training, and allocated in set-up.
 
     They are read from the launch, because a case whose large tensors have no values is judged invalid.
     """
@@ -49,6 +49,7 @@ def _peaks(case):
         return {"failure": f"{case.status}: {case.reason}"}
     return {
         "training": max(rank.training.peak_allocated_bytes for rank in ranks),
+        "reserved": max(rank.training.peak_reserved_bytes for rank in ranks),
         "set-up": max(reading.peak_allocated_bytes for rank in ranks for reading in rank.setup.values()),
     }
 
@@ -92,20 +93,20 @@ def predict(server, cases, measured):
     )
 
 
-def report_errors(predicted, measured, stage):
-    """Print a table of the peaks in training or in set-up, and return the mean and the worst relative error."""
+def report_errors(predicted, measured, kind):
+    """Print a table of one kind of peak, and return the mean and the worst relative error."""
     errors = []
-    print(f"\nPeak allocated MiB in {stage}: predicted, torch's allocator, error")
+    print(f"\nPeak MiB ({kind}): predicted, torch's allocator, error")
     for name, ours in predicted.items():
         theirs = measured[name]
         if "failure" in ours | theirs:
             print(f"{name}: {ours} against {theirs}")
             errors.append(math.inf)
             continue
-        error = ours[stage] / theirs[stage] - 1
+        error = ours[kind] / theirs[kind] - 1
         errors.append(abs(error))
-        print(f"{name:42}{ours[stage] / MIB:10.1f}{theirs[stage] / MIB:10.1f}{error:+9.3%}")
-    print(f"{len(errors)} cases in {stage}: mean error {fmean(errors):.3%}, worst {max(errors):.3%}")
+        print(f"{name:42}{ours[kind] / MIB:10.1f}{theirs[kind] / MIB:10.1f}{error:+9.3%}")
+    print(f"{len(errors)} cases ({kind}): mean error {fmean(errors):.3%}, worst {max(errors):.3%}")
     return fmean(errors), max(errors)
 
 

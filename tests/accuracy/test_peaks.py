@@ -29,6 +29,8 @@ def check(server, cases, measured):
     # To measure a device map, shardbench first makes a checkpoint on the GPU, which is no part of a user's set-up.
     others = {name: peaks for name, peaks in predicted.items() if "max_memory" not in cases[name].settings}
     _, worst_in_setup = compare.report_errors(others, measured, "set-up")
+    # Reserved memory depends on how far the GPU lags behind its host, so it is shown and not held to a limit.
+    compare.report_errors(predicted, measured, "reserved")
     assert mean <= MEAN_ERROR
     assert max(worst, worst_in_setup) <= WORST_ERROR
 

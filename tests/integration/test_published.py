@@ -6,6 +6,7 @@ from shardbench.analysis import metrics
 
 MISTRAL = {
     "model": {"model_type": "mistral", "sliding_window": None},
+    "gpu": "a100-80",
     "precision": "pure-bf16",
     "seq_len": 4096,
     "activation_checkpointing": True,
@@ -34,10 +35,9 @@ ROWS = {
 def test_a_published_peak_is_predicted(predict, name):
     published, settings = ROWS[name]
     [case] = predict("llama-3-8b", **settings).record.cases
-    peak, formula = metrics.training_peak(case), metrics.effective(case).get("deepspeed_estimate_bytes")
-    print(
-        f"\n{name}: {peak / 2**30:.2f} GiB, {peak / published - 1:+.1%}",
-        formula and f"formula {formula / published - 1:+.1%}",
-    )
+    peak = metrics.training_peak(case)
+    print(f"\n{name}: {peak / 2**30:.2f} GiB, {peak / published - 1:+.1%}")
+    if formula := metrics.effective(case).get("deepspeed_estimate_bytes"):
+        print(f"DeepSpeed's formula: {formula / published - 1:+.1%}")
     # They come from older releases of every library, so this is a sanity check and no more.
     assert peak == pytest.approx(published, rel=0.12)

@@ -72,11 +72,15 @@ def _signature(value: Any) -> Any:
     return type(value), value
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+def _on_meta(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=META)
 
 
 def _run_on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+        # The meta kernel takes only bf16. For other dtypes, CUDA multiplies the groups one by one.
+        operands = [_on_meta(operand, torch.bfloat16) for operand in args[:2]]
+        return _run_on_meta(op, (*operands, *args[2:]), kwargs).to(args[0].dtype)
     options = {name: map_tensors(_on_meta, value) for name, value in kwargs.items()}
     if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
         options["device"] = META
