@@ -139,8 +139,10 @@ def collect(files: Sequence[RankFiles], ending: Ending) -> Launch:
     blame = _blame(files, events, ending)
     blamed = files[blame.process]
     _, step, phase = blamed.read_position()
+    # A process that stands for all ranks reports which of them it was running.
+    rank = ranks[blame.process].rank
     reason = redact(blame.message)
     if blame.status != "unsupported":
-        reason = f"{reason.rstrip('.')} (rank {blamed.rank}, {phase}{f', step {step}' if step else ''})."
-    failure = Failure(reason=reason, rank=blamed.rank, phase=phase, step=step or None, log_tail=_log_tail(blamed))
+        reason = f"{reason.rstrip('.')} (rank {rank}, {phase}{f', step {step}' if step else ''})."
+    failure = Failure(reason=reason, rank=rank, phase=phase, step=step or None, log_tail=_log_tail(blamed))
     return Launch(status=blame.status, failure=failure, ranks=ranks)

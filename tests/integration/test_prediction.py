@@ -168,6 +168,13 @@ def test_the_worst_of_uneven_ranks_is_predicted(predict, name):
     assert chosen.launches[0].ranks[0].rank != 0
 
 
+def test_a_crash_in_one_of_the_uneven_ranks_is_reported(predict):
+    hook = {"name": "misbehave", "how": "segfault", "step": 1, "rank": 3}
+    [row] = predict(model=SMALL, backends=["fairscale"], stage=1, ranks=4, hook=hook).rows()
+    assert row["status"] == "crashed"
+    assert "Died of SIGSEGV (rank 3, backward, step 1)" in row["reason"]
+
+
 def test_a_limit_on_address_space_is_no_verdict(predict):
     hook = {"name": "limit_address_space", "spare_bytes": 4 * GIB}
     result = predict(backends=["fsdp"], gpu_memory="80GiB", hook=hook, vary={"model.vocab_size": [256, 1 << 24]})
