@@ -56,10 +56,16 @@ class World:
         It drops them in the first collective after its watchdog thread has seen them finish. Left to that race, the
         buffers of fairscale's set-up would count towards the first step's peak in some launches and not in others.
         """
-        if "nccl" in dist.get_backend():
-            self.synchronize()
+        if "nccl" not in dist.get_backend():
+            return
+        self.synchronize()
+        try:
             dist.group.WORLD._wait_for_pending_works()
-            self.barrier()
+        except RuntimeError as error:
+            # torch 2.16 has a second implementation of the NCCL backend under the same name, which lacks this wait.
+            if "supports waitForPendingWorks" not in str(error):
+                raise
+        self.barrier()
 
     def generator(self, seed: int) -> torch.Generator | None:
         return torch.Generator(self.device).manual_seed(seed) if self.has_values else None
