@@ -30,7 +30,8 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._count
+        is_alias = self.check_event(yaml.AliasEvent)
+        before = self._count
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)

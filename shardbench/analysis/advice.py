@@ -85,10 +85,8 @@ def _huge_unit(evidence: Evidence) -> Advice | None:
 
 
 def _deepspeed_bucket(evidence: Evidence) -> Advice | None:
-    bucket, fitting = (
-        evidence.read_back.get("reduce_bucket_size") or 0,
-        evidence.case.job.facts.get("hidden_size", 0) ** 2,
-    )
+    bucket = evidence.read_back.get("reduce_bucket_size") or 0
+    fitting = evidence.case.job.facts.get("hidden_size", 0) ** 2
     size = bucket * (4 if evidence.case.job.precision == "fp32" else 2)
     if not fitting or bucket < 4 * fitting or size < 0.05 * evidence.peak:
         return None
@@ -99,7 +97,8 @@ def _deepspeed_bucket(evidence: Evidence) -> Advice | None:
 
 
 def _deepspeed_retention(evidence: Evidence) -> Advice | None:
-    two_blocks, held = 2 * evidence.case.job.facts.get("block_parameters", 0), evidence.after_forward("gathered")
+    two_blocks = 2 * evidence.case.job.facts.get("block_parameters", 0)
+    held = evidence.after_forward("gathered")
     is_loose = (
         evidence.read_back.get("max_reuse_distance")
         or evidence.read_back.get("max_live_parameters", 0) > 2 * two_blocks

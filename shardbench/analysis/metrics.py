@@ -180,7 +180,8 @@ def fit(case: Case) -> Fit | None:
 
 def components(case: Case) -> dict[str, int]:
     """What the peak consists of. Whatever the meter saw beyond the traced tensors is 'other'."""
-    traced, peak = anatomy(case), training_peak(case)
+    traced = anatomy(case)
+    peak = training_peak(case)
     if traced is None or peak is None:
         return {}
     parts = dict(traced.moments.get("peak", {}))

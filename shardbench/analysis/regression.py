@@ -70,7 +70,8 @@ class Judgement:
 
 
 def snapshot(run: Run, case: Case) -> Snapshot:
-    settings, facts = case.settings, case.job.facts
+    settings = case.settings
+    facts = case.job.facts
     is_measured = describe_mode(case.mode).is_measured
     workload = {
         "mode": case.mode,
@@ -130,7 +131,8 @@ def _status_finding(before: Snapshot, after: Snapshot | None) -> Finding | None:
 def _memory_findings(before: Snapshot, after: Snapshot, threshold: float) -> list[Finding]:
     findings = []
     for metric, allowance in _ALLOWANCES.items():
-        old, new = before.memory[metric], after.memory[metric]
+        old = before.memory[metric]
+        new = after.memory[metric]
         if old and new:
             verdict: Verdict = "unchanged"
             if abs(new - old) > max(old * (threshold + allowance.extra), allowance.floor):
@@ -168,7 +170,8 @@ def judge(
     verdicts = time_verdicts([(before.times, after.times) for before, after in timed], time_threshold)
     time_findings = {}
     for (before, after), (verdict, detail) in zip(timed, verdicts, strict=True):
-        old, new = fmean(before.times), fmean(after.times)
+        old = fmean(before.times)
+        new = fmean(after.times)
         time_findings[before.name] = [Finding(after.name, STEP_TIME, verdict, old, new, new / old - 1, detail)]
     findings: list[Finding] = []
     for before, candidate in pairs:

@@ -55,7 +55,7 @@ def welch_ratio(baseline: Sequence[float], candidate: Sequence[float]) -> Ratio 
 def launches_needed(baseline: Sequence[float], candidate: Sequence[float], shift: float) -> int:
     """Roughly how many launches a side would show a shift of the logarithms this large, or rule it out."""
     spread = sum(variance(map(math.log, values)) for values in (baseline, candidate))
-    # 2.8 standard errors: a 5% test that succeeds four times in five.
+    # At 2.8 standard errors, a test at the 5% level finds a real shift four times in five.
     return max(5, len(candidate) + 1, math.ceil(spread * (2.8 / max(shift, 1e-3)) ** 2))
 
 

@@ -70,7 +70,8 @@ def _backends(server: ForkServer, gpu_count: int) -> tuple[list[str], bool]:
         }
         trial["max_memory"] = {0 if gpu_count else "cpu": "1GiB"}
         result = run("tiny", mode=mode, ranks=ranks, repeats=1, out=Path(out), quiet=True, server=server, **trial)
-    cells, fixes = [], []
+    cells = []
+    fixes = []
     for case in result.record.cases:
         info = BACKENDS[case.backend]
         stages = f"stages {', '.join(map(str, info.stages))}" if info.stages else "unsharded"

@@ -70,7 +70,8 @@ def errors(predicted: Run | None, measured: Run | None) -> list[Row]:
     measurements = {case.name: case for case in measured.cases} if measured else {}
     rows = []
     for name, case in (predictions | measurements).items():
-        prediction, measurement = predictions.get(name), measurements.get(name)
+        prediction = predictions.get(name)
+        measurement = measurements.get(name)
         predicted_bytes = metrics.training_peak(prediction) if prediction else None
         measured_bytes = metrics.training_peak(measurement) if measurement else None
         rows.append(

@@ -38,7 +38,8 @@ def _read_parallelism(account: Account, block: dict[str, Any]) -> None:
 
 
 def _read_processes(account: Account, config: dict[str, Any]) -> None:
-    processes, machines = config.get("num_processes"), config.get("num_machines") or 1
+    processes = config.get("num_processes")
+    machines = config.get("num_machines") or 1
     if processes is not None:
         account.apply("num_processes", ranks=processes)
     if "num_machines" in config:

@@ -9,7 +9,9 @@ from shardbench.interop.account import Account, Outcome
 from shardbench.interop.deepspeed_tuning import ZERO
 from shardbench.units import join
 
-_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 _BLOCKS = {
     ZERO,
     "fp16",
@@ -209,7 +211,8 @@ def _warn(account: Account, flat: dict[str, Any]) -> None:
 
 def _default_precision(kept: dict[str, Any]) -> dict[str, str]:
     """Where the file says "auto", the script chooses. Where it says nothing, DeepSpeed trains in fp32."""
-    bf16, fp16 = kept.get("bf16.enabled"), kept.get("fp16.enabled")
+    bf16 = kept.get("bf16.enabled")
+    fp16 = kept.get("fp16.enabled")
     if "auto" not in (bf16, fp16):
         return {"precision": "fp32"}
     return {"precision": "fp16"} if bf16 is False else {}

@@ -113,7 +113,8 @@ class Running:
                 self._slowest_step = max(self._slowest_step, now - self._step_started)
             self._step_started = now
         if positions != self.positions:
-            self.positions, self._last_progress = positions, now
+            self.positions = positions
+            self._last_progress = now
 
     def _allowed_silence(self) -> float:
         if self._silence_seconds is not None:

@@ -122,7 +122,8 @@ class Runner:
         return self._total - len(self._queue) - len(self._running)
 
     def _record(self, index: int, outcome: Launch) -> None:
-        case, job = self._cases[index], self._jobs[index]
+        case = self._cases[index]
+        job = self._jobs[index]
         outcome.order = sum(len(other.launches) for other in self._cases)
         outcome.notes += dict.fromkeys(self._gpu_notes + self._other_gpu_users(job))
         case.launches.append(outcome)
@@ -131,7 +132,8 @@ class Runner:
         self._display.milestone(f"{progress} {case.name}: {outcome.status} in {outcome.seconds:.1f} s")
 
     def _show(self, index: int, running: Running) -> None:
-        job, position = self._jobs[index], running.positions[0]
+        job = self._jobs[index]
+        position = running.positions[0]
         done = self._launches_done() + min(1, position.step / (job.warmup + job.steps + 1))
         activity = f"step {position.step}" if position.step else position.phase
         self._display.update(done / self._total, f"{self._cases[index].name}: {activity}")

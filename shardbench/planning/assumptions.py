@@ -41,7 +41,8 @@ def _is_decided_elsewhere(draft: Draft, job: Job, key: str) -> bool:
 
 def _left_open(draft: Draft, job: Job) -> list[str]:
     by_source: dict[str, list[str]] = {}
-    for key in _DECISIVE_WITH_A_FILE if draft.account else _DECISIVE_KEYS:
+    keys = _DECISIVE_WITH_A_FILE if draft.account else _DECISIVE_KEYS
+    for key in keys:
         origin = draft.origin(key)
         is_chosen = origin in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH) or (origin and not draft.account)
         if is_chosen or _is_decided_elsewhere(draft, job, key):
@@ -85,7 +86,8 @@ def _overrides(draft: Draft, job: Job) -> list[str]:
 
 
 def _gpu_notes(draft: Draft, job: Job) -> list[str]:
-    scenario, mode = draft.scenario, job.mode_info
+    scenario = draft.scenario
+    mode = job.mode_info
     if not mode.has_gpu_memory:
         unused = [key for key in ("gpu", "gpu_memory") if getattr(scenario, key)]
         return [f"CPU ranks leave out {join(unused)}; --mode predicted says what fits."] if unused else []

@@ -73,7 +73,8 @@ def find(scenario: str | os.PathLike[str]) -> Entry:
     if not isinstance(scenario, str | os.PathLike):
         raise UserError(f"The scenario cannot be {scenario!r}. Give a name or a path; `shardbench list` has the names.")
     name = os.fspath(scenario)
-    path, files = Path(name).expanduser(), named_files()
+    path = Path(name).expanduser()
+    files = named_files()
     if path.suffix == ".py" and path.is_file():
         raise UserError(f"Name the function that builds the model, as {name}:function.")
     if path.is_file():

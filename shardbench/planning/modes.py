@@ -75,7 +75,8 @@ def require(mode: Mode, drafts: Sequence[Draft], visible: Sequence[VisibleGpu]) 
 
 
 def _why_not_on_cpu(draft: Draft, facts: ModelFacts) -> str | None:
-    scenario, ranks = draft.scenario, ranks_for(draft, "cpu", 0)
+    scenario = draft.scenario
+    ranks = ranks_for(draft, "cpu", 0)
     if scenario.gpu or scenario.gpu_memory:
         return "the run asks what fits on one"
     if scenario.precision == "fp16" and (scenario.driver != "native" or not BACKENDS[draft.backend].has_fp16_on_cpu):

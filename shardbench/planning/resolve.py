@@ -106,7 +106,8 @@ def usual_accumulation(job: Job, backend: Backend) -> str:
 
 
 def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int) -> Job:
-    scenario, backend = draft.scenario, BACKENDS[draft.backend]
+    scenario = draft.scenario
+    backend = BACKENDS[draft.backend]
     if scenario.quantize != "none" and not scenario.lora:
         raise UserError("4-bit weights are frozen, so there would be nothing to train. Add --set lora.r=16.")
     if backend.uses_device_map and not scenario.max_memory:

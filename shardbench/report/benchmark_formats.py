@@ -41,10 +41,12 @@ def github_benchmark(runs: Sequence[Run]) -> str:
 
 
 def _statistics(times: list[float]) -> dict[str, Any]:
-    mean, deviation = statistics.fmean(times), statistics.stdev(times) if len(times) > 1 else 0.0
+    mean = statistics.fmean(times)
+    deviation = statistics.stdev(times) if len(times) > 1 else 0.0
     q1, median, q3 = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
     inside = [time for time in times if q1 - 1.5 * (q3 - q1) <= time <= q3 + 1.5 * (q3 - q1)]
-    far, outside = sum(abs(time - mean) > deviation for time in times), len(times) - len(inside)
+    far = sum(abs(time - mean) > deviation for time in times)
+    outside = len(times) - len(inside)
     return {
         "min": min(times),
         "max": max(times),

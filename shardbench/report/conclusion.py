@@ -41,7 +41,8 @@ def _opening(run: Run, case: Case) -> str:
 
 def _memory(cases: Sequence[Case]) -> str:
     peaks = {case.name: metrics.training_peak(case) or 0 for case in cases}
-    least, most = min(peaks.values()), max(peaks.values())
+    least = min(peaks.values())
+    most = max(peaks.values())
     if len(cases) == 1:
         return f"{cases[0].name} needs {format_bytes(least)} a rank"
     if most <= least * (1 + _SAME_MEMORY):
@@ -82,7 +83,8 @@ def sentence(run: Run) -> str:
     answered = [case for case in run.cases if case.status in ("ok", *OUT_OF_MEMORY)]
     if not answered:
         return "No case ended ok, so there is nothing to compare."
-    works, groups = [_work(case) for case in answered], by_work(answered)
+    works = [_work(case) for case in answered]
+    groups = by_work(answered)
     if len(groups) == 1:
         return _group_sentence(run, answered)
     differing = join([key for key in works[0] if len({work[key] for work in works}) > 1])

@@ -53,7 +53,8 @@ def _phases(case: Case) -> dict[str, str]:
 
 
 def _components(case: Case) -> dict[str, str]:
-    parts, traced = metrics.components(case), metrics.anatomy(case)
+    parts = metrics.components(case)
+    traced = metrics.anatomy(case)
     sizes = {
         label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None)
         for role, label in COMPONENTS.items()
@@ -79,7 +80,8 @@ def _show_setting(value: Any) -> str:
 
 
 def _in_force(case: Case) -> dict[str, str]:
-    read_back, traced = metrics.effective(case), metrics.anatomy(case)
+    read_back = metrics.effective(case)
+    traced = metrics.anatomy(case)
     values = {
         "stage": read_back.get("stage"),
         "offload": read_back.get("offload"),
@@ -91,18 +93,23 @@ def _in_force(case: Case) -> dict[str, str]:
         "optimizer state": read_back.get("optimizer_state_dtype"),
         "optimizer": read_back.get("optimizer"),
         "optimizer kernel": read_back.get("optimizer_kernel"),
+        "reduction": read_back.get("reduce_dtype"),
         "attention": read_back.get("attention"),
+        "attention kernel": read_back.get("attention_kernel"),
+        "TF32": read_back.get("tf32"),
         "recomputation": read_back.get("recomputation"),
         "zero.Init": read_back.get("zero_init"),
     }
     values |= {f"weights, {kind}": format_bytes(size) for kind, size in read_back.get("weight_bytes", {}).items()}
-    for name, totals in traced.collectives.items() if traced else ():
-        values[f"{name} a step"] = f"{format_count(totals.count)}: {format_bytes(totals.bytes)}"
+    if traced:
+        for name, totals in traced.collectives.items():
+            values[f"{name} a step"] = f"{format_count(totals.count)}: {format_bytes(totals.bytes)}"
     return {key: _show_setting(value) for key, value in values.items()}
 
 
 def _difference(case: Case, leanest: Case) -> str | None:
-    ours, theirs = metrics.components(case), metrics.components(leanest)
+    ours = metrics.components(case)
+    theirs = metrics.components(leanest)
     extra = sum(ours.values()) - sum(theirs.values())
     if extra < 0.01 * sum(theirs.values()):
         return None

@@ -55,7 +55,8 @@ def world_size(case: Case, noun: str = "rank") -> str:
 
 
 def _workload_parts(case: Case) -> list[str]:
-    job, parameters = case.job, case.job.facts.get("parameters")
+    job = case.job
+    parameters = case.job.facts.get("parameters")
     batch = f"{job.batch_size} x {job.seq_len} tokens a rank"
     if job.grad_accum > 1:
         batch += f", accumulated {job.grad_accum}x"

@@ -19,8 +19,10 @@ def _stored_notes(case: Case) -> list[str]:
 
 
 def _setup_notes(case: Case) -> list[str]:
-    read_back, settings = metrics.effective(case), case.settings
-    backend, mode = describe_backend(case.backend), describe_mode(case.mode)
+    read_back = metrics.effective(case)
+    settings = case.settings
+    backend = describe_backend(case.backend)
+    mode = describe_mode(case.mode)
     notes = []
     for number, peak in enumerate(metrics.device_peaks(case)):
         limit = case.job.max_memory.get(str(number))

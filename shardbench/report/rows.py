@@ -28,7 +28,8 @@ def _mfu(run: Run, case: Case, tokens_per_second: float | None) -> float | None:
     # An emulated step has no communication in it, so its figure would be too high. The peak rates are for 16 bits.
     if not (mode.uses_gpu and mode.runs_every_rank) or case.job.precision == "fp32":
         return None
-    flops_per_token, tflops = case.job.facts.get("flops_per_token"), _peak_tflops(run, case)
+    flops_per_token = case.job.facts.get("flops_per_token")
+    tflops = _peak_tflops(run, case)
     if not (flops_per_token and tokens_per_second and tflops):
         return None
     gpu_count = max(case.ranks, len(metrics.device_peaks(case)))
@@ -48,7 +49,8 @@ def _checkpoint_columns(case: Case) -> Row:
 
 
 def _traced_columns(case: Case) -> Row:
-    traced, parts = metrics.anatomy(case), metrics.components(case)
+    traced = metrics.anatomy(case)
+    parts = metrics.components(case)
     return {
         "collectives": traced and sum(totals.count for totals in traced.collectives.values()),
         "collective_bytes": traced and sum(totals.bytes for totals in traced.collectives.values()),

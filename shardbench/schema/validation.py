@@ -24,7 +24,8 @@ def validate(kind: type[Model], settings: Mapping[str, Any]) -> Model:
 
 def _explain(kind: type[BaseModel], problem: Any) -> str:
     path = [part for part in problem["loc"] if isinstance(part, str)]
-    key, value = ".".join(path), problem["input"]
+    key = ".".join(path)
+    value = problem["input"]
     if problem["type"] == "extra_forbidden":
         owner = _BLOCKS.get(path[0], kind) if len(path) > 1 else kind
         return f"Unknown key '{key}'. {suggest(path[-1], owner.model_fields)}"

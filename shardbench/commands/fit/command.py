@@ -82,9 +82,11 @@ def _final_mode(launcher: Launcher, start: Space) -> Mode:
 def _host_memory(given: int | None, job: Job, mode: Mode) -> tuple[int, list[str]]:
     if given is not None:
         return given, []
-    size, origin = job.node_size * ASSUMED_HOST_BYTES_PER_GPU, "an assumption"
+    size = job.node_size * ASSUMED_HOST_BYTES_PER_GPU
+    origin = "an assumption"
     if MODES[mode].runs_every_rank:
-        size, origin = host.usable_memory(), "as on this machine"
+        size = host.usable_memory()
+        origin = "as on this machine"
     return size, [f"Offload is held to {format_bytes(size)} a node, {origin}; --host-memory changes that."]
 
 

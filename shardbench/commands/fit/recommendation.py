@@ -88,7 +88,8 @@ class Recommendation:
         if self.is_timed and not labels.is_on_null_gpu(self.result.record):
             gain = best["tokens_per_second"] / start["tokens_per_second"]
             return f"That is {gain:.2f}x the throughput of the starting setup."
-        before, after = self.start.settings, best["settings"]
+        before = self.start.settings
+        after = best["settings"]
         spared = []
         if before["offload"] != "none" and after["offload"] == "none":
             spared.append("offload")

@@ -122,7 +122,8 @@ class Space:
     @cached_property
     def candidates(self) -> list[Candidate]:
         """Every supported candidate that keeps the rows of a step, cheapest first."""
-        job, backend = self.job, BACKENDS[self.draft.backend]
+        job = self.job
+        backend = BACKENDS[self.draft.backend]
         axes: dict[str, tuple[Any, ...]] = {
             "stage": backend.stages or (0,),
             "offload": _SEARCHED_OFFLOADS,

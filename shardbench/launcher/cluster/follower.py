@@ -81,7 +81,8 @@ class Follower:
                 run = store.load(Path(folder))
                 for case in run.cases:
                     if case.status == "interrupted":
-                        case.status, case.reason = "killed", "The node of rank 0 stopped answering."
+                        case.status = "killed"
+                        case.reason = "The node of rank 0 stopped answering."
                 store.save(run, Path(folder))
         raise UserError("Rank 0 stopped answering. See its node's log, and check that all nodes share --out.")
 

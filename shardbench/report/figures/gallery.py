@@ -106,7 +106,8 @@ def memory_against_throughput(run: Run) -> Figure | None:
     largest = max(row["peak_allocated_bytes"] for row, _ in points)
     label, unit = overview.memory_axis(run, largest)
     for row, style in points:
-        x, rate = row["peak_allocated_bytes"] / unit, row["tokens_per_second"]
+        x = row["peak_allocated_bytes"] / unit
+        rate = row["tokens_per_second"]
         panel.plot([x], [rate], **style)
         if row["step_seconds_high"]:
             least, most = (rate * row["step_seconds"] / row[f"step_seconds_{end}"] for end in ("high", "low"))

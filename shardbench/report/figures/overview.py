@@ -27,7 +27,8 @@ def _memory_bars(panel: Axes, run: Run, rows: list[Row]) -> None:
     ends = [max(row["peak_allocated_bytes"] or 0, row["peak_reserved_bytes"] or 0) for row in rows]
     label, unit = memory_axis(run, max(ends))
     for at, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        peak, reserved = row["peak_allocated_bytes"], row["peak_reserved_bytes"]
+        peak = row["peak_allocated_bytes"]
+        reserved = row["peak_reserved_bytes"]
         if reserved:
             panel.barh(at, reserved / unit, 0.62, color=colour(row["backend"]), alpha=0.25)
         if peak:

@@ -77,7 +77,9 @@ class Chart:
 
 
 def _value(case: regression.Snapshot, metric: str) -> float | None:
-    return case.memory[metric] if metric != regression.STEP_TIME else fmean(case.times) if case.times else None
+    if metric != regression.STEP_TIME:
+        return case.memory[metric]
+    return fmean(case.times) if case.times else None
 
 
 def _caption(case: regression.Snapshot, runs: Sequence[Entry]) -> str:
@@ -100,7 +102,8 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
         for column in range(1, len(runs))
         if (changed := regression.changes(runs[column - 1].packages, runs[column].packages))
     }
-    first, dates = runs[0], [run.started[:10] for run in runs]
+    first = runs[0]
+    dates = [run.started[:10] for run in runs]
     charts = [
         Chart(first.scenario, metric, first.mode, _caption(first.cases[0], runs), dates, upgrades) for metric in METRICS
     ]

@@ -50,7 +50,8 @@ class Blueprint:
     declared_dtype: str | None = None
 
     def __init__(self, options: Options, online: bool = False, packed_dtype: torch.dtype | None = None) -> None:
-        self._options, self._online = options, online
+        self._options = options
+        self._online = online
         if options.lora:
             # This comes before the recorder, which would otherwise see the tensors that the import makes.
             load_adapters()
@@ -58,14 +59,17 @@ class Blueprint:
             self.model: nn.Module = self.parts.model.train()
             self.config = self.model.config if isinstance(self.model, PreTrainedModel) else None
             classes = self.parts.block_class or ()
-            own_classes = [kind.__name__ for kind in (classes if isinstance(classes, tuple | list) else [classes])]
+            if not isinstance(classes, tuple | list):
+                classes = (classes,)
+            own_classes = [kind.__name__ for kind in classes]
             self.blocks = wrap_policy.find_blocks(self.model, options.block_class or own_classes)
             if options.lora:
                 load_adapters().add_lora(self.model, options.lora)
         if packed_dtype:
             load_adapters().make_layers_4bit(self.blocks, packed_dtype)
+        # Each weight's source is its recorded initialisation, or a tensor that already holds its values.
         self.sources: dict[str, Recipe | Tensor] = {}
-        # Tied weights have several places, and one name.
+        # The (module, attribute) pairs that hold each weight. Tied weights have several, under one name.
         self.places: dict[str, list[tuple[nn.Module, str]]] = {}
         self._empty_the_model(recorder)
         if options.activation_checkpointing:
@@ -176,7 +180,7 @@ class Blueprint:
         return custom.require_loss((self.parts.loss or custom.default_loss)(model, batch))
 
     def first_matmul_layer(self) -> nn.Module | None:
-        """A layer whose output shows the compute dtype, and whose calls show recomputation."""
+        """The probe reads the compute dtype from this layer's output, and sees recomputation in its calls."""
         for module in (self.blocks[0] if self.blocks else self.model).modules():
             weight = getattr(module, "weight", None)
             # MultiheadAttention uses the weight of its output layer without ever calling that layer.

@@ -67,7 +67,8 @@ def _task_notes(blueprint: Blueprint) -> list[str]:
     if blueprint.task is None:
         return []
     notes = []
-    built, declared = type(blueprint.model).__name__, tasks.declared_class(blueprint.config)
+    built = type(blueprint.model).__name__
+    declared = tasks.declared_class(blueprint.config)
     if declared and declared.lower() != built.lower():
         notes.append(f"The config declares {declared}, and {built} is trained.")
     if inputs := tasks.other_inputs(blueprint.config):
@@ -110,7 +111,8 @@ def _hidden_size(model: nn.Module, text_config: object) -> int:
 
 def facts_of(options: Options) -> ModelFacts:
     blueprint = _build(options)
-    model, task = blueprint.model, blueprint.task
+    model = blueprint.model
+    task = blueprint.task
     text_config = blueprint.config and blueprint.config.get_text_config()
     return ModelFacts(
         name=models.display_name(options),

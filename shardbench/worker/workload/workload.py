@@ -28,15 +28,22 @@ def _match_statistics(norm: nn.Module, _: Any) -> None:
 
 
 class Workload(Blueprint):
+    """One rank's model and batches. An engine fills in the weights unit by unit, as it shards them."""
+
     def __init__(self, job: Job, world: World, enter: Callable[[str], None]) -> None:
         self.compute_dtype: torch.dtype = getattr(torch, job.compute_dtype)
         self.master_dtype: torch.dtype = getattr(torch, job.master_dtype)
         # Frozen weights need no master copy.
         self.frozen_dtype = self.compute_dtype
         super().__init__(job, packed_dtype=self.compute_dtype if job.quantize != "none" else None)
-        self._job, self._world, self._enter = job, world, enter
+        self._job = job
+        self._world = world
+        # It tells the probe that a phase of set-up begins.
+        self._enter = enter
         self._unfilled = {self.weight(name): name for name in self.places}
+        # Under eager and rank0 init, the whole model waits here, on the host.
         self._staged: dict[str, Tensor] = {}
+        # For each checkpoint tensor, by its address, how many weights have yet to be copied from it.
         self._readers: Counter[int] = Counter()
         if job.weights == "pretrained" and world.has_values:
             self._use_pretrained()
@@ -57,18 +64,16 @@ class Workload(Blueprint):
 
     def _batch(self, index: int) -> Any:
         first = (self._world.rank * self._job.grad_accum + index) * self._job.batch_size
-        # DeepSpeed casts no input, and the others each cast differently.
-        return tree_map_only(
-            Tensor,
-            lambda tensor: tensor.to(
-                self._world.device, self.compute_dtype if tensor.is_floating_point() else tensor.dtype
-            ),
-            self.make_batch(range(first, first + self._job.batch_size)),
-        )
+        return tree_map_only(Tensor, self._as_input, self.make_batch(range(first, first + self._job.batch_size)))
+
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        # We cast floats ourselves, because DeepSpeed casts no input and the other backends each cast differently.
+        return tensor.to(self._world.device, self.compute_dtype if tensor.is_floating_point() else tensor.dtype)
 
     def make_weight(self, name: str) -> Tensor:
-        """On the device even when it is bound for the host, as each kind of device draws its own random numbers."""
-        source, device = self.sources.pop(name), self._world.device
+        """A weight is made on the device even if it will live on the host, which would draw other random numbers."""
+        source = self.sources.pop(name)
+        device = self._world.device
         if isinstance(source, Recipe):
             value = source.make(device, self._world.generator(zlib.crc32(plain_name(name).encode())))
         else:
@@ -83,25 +88,25 @@ class Workload(Blueprint):
         return (trainable or self.master_dtype) if self.weight(name).requires_grad else self.frozen_dtype
 
     def _value(self, name: str, trainable: torch.dtype | None) -> Tensor:
-        init, device, dtype = self._job.init, self._world.device, self.stored_dtype(name, trainable)
+        init = self._job.init
+        dtype = self.stored_dtype(name, trainable)
         if init == "deferred":
             return self.make_weight(name).to(dtype)
         if self.sources and (init == "eager" or self._world.rank == 0):
-            # The whole model on the host, as after a plain from_pretrained.
+            # The whole model goes to the host first, as it does in a plain from_pretrained.
             self._staged = {
                 each: self.make_weight(each).to(HOST, self.stored_dtype(each, trainable)) for each in list(self.sources)
             }
         if init == "eager":
             return self._staged.pop(name)
-        value = (
-            self._staged.pop(name).to(device)
-            if self._world.rank == 0
-            else torch.empty(self.weight(name).shape, dtype=dtype, device=device)
-        )
+        if self._world.rank == 0:
+            value = self._staged.pop(name).to(self._world.device)
+        else:
+            value = torch.empty(self.weight(name).shape, dtype=dtype, device=self._world.device)
         dist.broadcast(value, src=0)
         return value
 
-    def _settle(self, name: str, value: Tensor, device: torch.device) -> None:
+    def _store(self, name: str, value: Tensor, device: torch.device) -> None:
         layer, attribute = self.places[name][0]
         if attribute == "weight" and is_4bit(layer):
             load_adapters().quantize(layer, value.to(self._world.device), device)
@@ -113,9 +118,10 @@ class Workload(Blueprint):
     ) -> nn.Module:
         """Give the module the weights that it still lacks; under eager init, give the whole model all of them."""
         self._enter("build")
-        for weight in list((self.model if self._job.init == "eager" and self._unfilled else module).parameters()):
+        target = self.model if self._job.init == "eager" and self._unfilled else module
+        for weight in list(target.parameters()):
             if name := self._unfilled.pop(weight, None):
-                self._settle(name, self._value(name, dtype), device or self._world.device)
+                self._store(name, self._value(name, dtype), device or self._world.device)
         self._enter("shard")
         return module
 
@@ -124,9 +130,10 @@ class Workload(Blueprint):
         self._enter("build")
         for name in list(self.sources):
             dtype = self.stored_dtype(name)
-            self.place(
-                name, self.make_weight(name).to(HOST, dtype) if self._world.rank == 0 else self.weight(name).to(dtype)
-            )
+            if self._world.rank == 0:
+                self.place(name, self.make_weight(name).to(HOST, dtype))
+            else:
+                self.place(name, self.weight(name).to(dtype))
         self._enter("shard")
 
     def wrap_units(
@@ -154,7 +161,7 @@ class Workload(Blueprint):
         return kind([weight for weight in weights if weight.requires_grad], **options)
 
     def seed_dropout(self, step: int) -> None:
-        """Backends draw different amounts of randomness in set-up and in skipped steps."""
+        """Seed afresh before each step, because backends draw different numbers of random values before it."""
         seed = step * self._world.size + self._world.rank
         torch.default_generator.manual_seed(seed)
         if self._world.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Which modules are sharded on their own."""
+"""The wrap policy: which modules become units, whose parameters are sharded and gathered together."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from shardbench.errors import Unsupported, UserError
 
 
 def find_blocks(model: nn.Module, class_names: Collection[str] | None) -> list[nn.Module]:
-    """The repeated layers: those named, or those that the model names, or else the members of its largest stack."""
+    """The repeated layers: those that the user names, or that the model names, or else its largest stack's."""
     modules = list(model.modules())
     if class_names:
         if missing := set(class_names) - {type(module).__name__ for module in modules}:
@@ -29,9 +29,10 @@ def find_blocks(model: nn.Module, class_names: Collection[str] | None) -> list[n
 def find_units(
     model: nn.Module, wrap: str | int, blocks: Collection[nn.Module], flat: bool
 ) -> list[tuple[str, nn.Module]]:
-    """Inner units first; the root takes what is left.
+    """The modules to wrap, by name. Inner ones come first, and the root takes the weights that are left.
 
-    A `flat` unit is one tensor, so frozen weights in it would get a gradient too: its trainable layers go apart.
+    A `flat` unit is stored as one tensor, so frozen weights in it would get a gradient too. Its trainable layers
+    therefore become units of their own.
     """
     users: dict[nn.Parameter, set[nn.Module]] = {}
     for module in model.modules():
@@ -40,7 +41,7 @@ def find_units(
     found: list[tuple[str, nn.Module]] = []
 
     def can_own(module: nn.Module, weights: set[nn.Parameter]) -> bool:
-        # A unit must be called, and a tied weight must lie in one unit with all its users.
+        # A unit must have a forward of its own, and a tied weight must lie in one unit with all its users.
         is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
         return (
             bool(weights)
@@ -48,30 +49,29 @@ def find_units(
             and set().union(*map(users.__getitem__, weights)) <= set(module.modules())
         )
 
-    def set_trainable_apart(name: str, module: nn.Module, loose: set[nn.Parameter]) -> None:
+    def set_trainable_apart(name: str, module: nn.Module, unowned: set[nn.Parameter]) -> None:
         for inner_name, inner in module.named_modules(prefix=name):
-            weights = loose & set(inner.parameters())
+            weights = unowned & set(inner.parameters())
             if all(weight.requires_grad for weight in weights) and can_own(inner, weights):
                 found.append((inner_name, inner))
-                loose -= weights
-        if len({weight.requires_grad for weight in loose}) > 1:
+                unowned -= weights
+        if len({weight.requires_grad for weight in unowned}) > 1:
             raise Unsupported(
                 "A layer has both frozen and trainable weights, which one flat parameter cannot hold; try fsdp2."
             )
 
     def visit(name: str, module: nn.Module) -> set[nn.Parameter]:
-        loose = set(module.parameters(recurse=False))
+        unowned = set(module.parameters(recurse=False))
         for child_name, child in module.named_children():
-            loose |= visit(f"{name}.{child_name}".lstrip("."), child)
-        wanted = (
-            sum(weight.numel() for weight in loose) >= wrap
-            if isinstance(wrap, int)
-            else wrap == "block" and module in blocks
-        )
-        if name and not (wanted and can_own(module, loose)):
-            return loose
-        if flat and len({weight.requires_grad for weight in loose}) > 1:
-            set_trainable_apart(name, module, loose)
+            unowned |= visit(f"{name}.{child_name}".lstrip("."), child)
+        if isinstance(wrap, int):
+            wanted = sum(weight.numel() for weight in unowned) >= wrap
+        else:
+            wanted = wrap == "block" and module in blocks
+        if name and not (wanted and can_own(module, unowned)):
+            return unowned
+        if flat and len({weight.requires_grad for weight in unowned}) > 1:
+            set_trainable_apart(name, module, unowned)
         found.append((name, module))
         return set()
 
