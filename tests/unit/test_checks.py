@@ -116,7 +116,7 @@ def test_tf32_is_stated_and_is_not_held_to_the_tolerance_of_fp32():
     [
         ({"backend": "fsdp", "offload": "all"}, "its only correct way here, because with offload"),
         ({"driver": "accelerate", "tuning": "library"}, "accelerate's default"),
-        ({"driver": "accelerate", "tuning": "library", "given": ["accumulation"]}, "as asked"),
+        ({"driver": "accelerate"}, "as asked"),
         ({}, "as asked"),
     ],
 )
