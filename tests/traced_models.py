@@ -22,6 +22,8 @@ class Branching(nn.Module):
 
     def forward(self, rows):
         rows = self.mix(rows)
+        # This branch is no guess: the mask takes only its shape from the activations.
+        assert torch.ones_like(rows[..., 0]).all()
         if self.branch == "backward":
             return BranchesInBackward.apply(rows)
         # Real activations always take the costly side, and zeros never do.

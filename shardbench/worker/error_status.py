@@ -33,7 +33,7 @@ _DEVICE_FAULT = re.compile(r"illegal (memory access|instruction)|misaligned addr
 _PROCESS_LIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
 
 
-def _process_limit() -> str | None:
+def process_limit() -> str | None:
     """The name and size of a limit on this process's memory, if one is set."""
     for kind, command in _PROCESS_LIMITS.items():
         size, _ = resource.getrlimit(kind)
@@ -57,7 +57,7 @@ def _out_of_memory(error: BaseException, text: str) -> tuple[Status, str] | None
     if not is_host and not is_device:
         return None
     # CUDA reserves address space when it starts, and calls a refusal "out of memory".
-    if (limit := _process_limit()) and (is_host or not torch.cuda.is_initialized()):
+    if (limit := process_limit()) and (is_host or not torch.cuda.is_initialized()):
         return "crashed", f"The process reached its {limit}, which says nothing of what fits; raise that limit"
     if is_host:
         return "oom_host", "Out of host memory"

@@ -15,8 +15,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from shardbench.errors import Unsupported
-from shardbench.units import GIB, KIB, MIB
+from shardbench.errors import Unsupported, UserError
+from shardbench.units import GIB, KIB, MIB, format_bytes
+from shardbench.worker.error_status import process_limit
 from shardbench.worker.prediction.allocator import round_up
 from shardbench.worker.probe.tracker import map_tensors, tensors_in
 
@@ -136,7 +137,14 @@ class FakeStorage:
     def _map(self, storage_bytes: int) -> None:
         """Take only the address space that is needed, because `ulimit -v` counts it although it uses no memory."""
         size = _OFFSET_RANGE + round_up(storage_bytes, GIB)
-        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, self._protection)
+        try:
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, self._protection)
+        except OSError as error:
+            limit = process_limit() or "limit on overcommitted memory"
+            raise UserError(
+                f"A tensor of {format_bytes(storage_bytes)} needs that much address space, although it uses no memory "
+                f"here, and this machine's {limit} does not allow it. Raise that limit."
+            ) from error
         _mappings.append(mapping)
         start = numpy.frombuffer(mapping, numpy.uint8).ctypes.data
         self._ranges.append(range(start, start + size))

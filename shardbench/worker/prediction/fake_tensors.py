@@ -30,6 +30,8 @@ aten = torch.ops.aten
 _MAY_MIX_DEVICES = {
     f"aten::{name}" for name in ("copy_", "_foreach_copy_", "index", "index_put", "index_put_", "_index_put_impl_")
 }
+# These take only a shape or a dtype from their input, so their values are known even when the input is fake.
+_CONSTANTS_LIKE = {"aten::ones_like", "aten::full_like", "aten::new_ones", "aten::new_full"}
 # Token ids, positions and padding masks keep their values, because models choose their attention masks by them. They
 # have a few elements for each token at most: multimodal models, for example, keep four rows of positions.
 _REAL_ELEMENTS_PER_TOKEN = 4
@@ -182,6 +184,9 @@ class FakeTensorTracker(Tracker):
             # Weights start as empty tensors, and the writes that would initialise a fake one are skipped.
             self._output_values = Values.FROM_WEIGHTS if outputs.any_is_large else Values.KNOWN
             return self._storage.build(outputs.layouts)
+        if op._schema.name in _CONSTANTS_LIKE:
+            allocations = []
+            self._output_values = Values.KNOWN
         is_known = self._output_values == Values.KNOWN
         outputs = self._storage.infer(op, args, kwargs, self._real_elements if is_known else 0)
         if not _any_is_fake(allocations) and not outputs.any_is_large:
