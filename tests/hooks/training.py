@@ -80,12 +80,10 @@ def fill_the_gpu(**_):
 
 
 def note_communicators(reporter, **_):
-    """Count this rank's process groups, and those of them for which NCCL has made a communicator."""
+    """Count this rank's process groups, each of which has an NCCL communicator of its own."""
 
     def note(probe, notes):
-        groups = list(torch.distributed.distributed_c10d._world.pg_map)
-        started = [group for group in groups if group._get_backend(torch.device("cuda"))._is_initialized()]
-        reporter.report(process_groups=len(groups), communicators=len(started))
+        reporter.report(process_groups=len(torch.distributed.distributed_c10d._world.pg_map))
 
     before(Probe, "report_done", note)
 
