@@ -7,8 +7,8 @@ from shardbench.analysis import metrics
 from shardbench.backends.base import Backend
 from shardbench.backends.registry import describe_backend
 from shardbench.documents import flatten, merge, show
-from shardbench.schema.record import Case
-from shardbench.units import MIB, format_bytes
+from shardbench.schema.record import Case, Effective
+from shardbench.units import MIB, format_bytes, format_count
 
 
 class Advice(NamedTuple):
@@ -31,7 +31,7 @@ class Advice(NamedTuple):
 class Evidence(NamedTuple):
     case: Case
     settings: dict[str, Any]
-    read_back: dict[str, Any]
+    read_back: Effective
     peak: int
     parts: dict[str, int]
 
@@ -82,6 +82,26 @@ def _huge_unit(evidence: Evidence) -> Advice | None:
     )
     cause = f"{evidence.case.name} keeps {how_much} in one unit, so {gathering} and its gradient is built at full size"
     return Advice("one huge unit", cause, {"wrap": "block"})
+
+
+def _large_root_unit(evidence: Evidence) -> Advice | None:
+    """Wrapping by block leaves the embedding and the head together in the root, which stays gathered."""
+    facts = evidence.case.job.facts
+    block = facts.get("block_parameters", 0)
+    largest_layer = facts.get("largest_layer_parameters", 0)
+    root = evidence.read_back.get("largest_unit_share", 0) * facts.get("parameters", 0)
+    holds_two_large_layers = 0 < block <= largest_layer < 0.6 * root
+    # accelerate makes its own units, and its size policy does not work under FSDP2.
+    is_ours_to_wrap = evidence.settings.get("wrap") == "block" and evidence.settings.get("driver") == "native"
+    if not (evidence.backend.has_wrap_policy and is_ours_to_wrap and holds_two_large_layers):
+        return None
+    if evidence.read_back.get("stage") != 3 or evidence.share("gathered", "communication") < 0.1:
+        return None
+    cause = (
+        f"{evidence.case.name} keeps the embedding and the head in one unit of {format_count(root)} parameters, "
+        "which is gathered and reduced as a whole"
+    )
+    return Advice("large root unit", cause, {"wrap": block})
 
 
 def _deepspeed_bucket(evidence: Evidence) -> Advice | None:
@@ -198,6 +218,7 @@ _RULES: tuple[Callable[[Evidence], Advice | None], ...] = (
     _one_rank,
     _device_map,
     _huge_unit,
+    _large_root_unit,
     _deepspeed_bucket,
     _deepspeed_retention,
     _replicated_state,

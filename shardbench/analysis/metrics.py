@@ -4,10 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from statistics import fmean, median
-from typing import Any
 
 from shardbench.schema.modes import describe_mode
-from shardbench.schema.record import OUT_OF_MEMORY, Case, Fit, Launch, MemoryBreakdown, Rank, Reading, Run
+from shardbench.schema.record import OUT_OF_MEMORY, Case, Effective, Fit, Launch, MemoryBreakdown, Rank, Reading, Run
 
 
 def _largest(values: Iterable[int | None]) -> int | None:
@@ -36,8 +35,13 @@ def trusted_ranks(case: Case) -> list[Rank]:
     return [rank for launch in trusted(case) for rank in launch.ranks]
 
 
-def effective(case: Case) -> dict[str, Any]:
-    return next((dict(rank.effective) for launch in case.launches for rank in launch.ranks if rank.effective), {})
+def effective(case: Case) -> Effective:
+    """The settings that were read back from the live objects."""
+    for launch in case.launches:
+        for rank in launch.ranks:
+            if rank.effective:
+                return rank.effective
+    return {}
 
 
 def training_readings(rank: Rank) -> list[Reading]:

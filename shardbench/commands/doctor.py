@@ -28,6 +28,23 @@ def _compiler(name: str, needed_for: str) -> str:
     return f"{name}: {next((line for line in lines if 'release' in line), lines[0] if lines else 'found')}"
 
 
+def _libaio() -> str:
+    if any(Path(folder, "libaio.h").exists() for folder in ("/usr/include", f"{sys.prefix}/include")):
+        return "libaio: found"
+    return "libaio: headers not found. offload=nvme needs them (libaio-dev on Debian), c++ and --set nvme_path=DIR."
+
+
+def _deepspeed_adam(server: ForkServer) -> str:
+    """Any DeepSpeed file with an optimizer block compiles it, and that takes more than a compiler on PATH."""
+    try:
+        problem = server.call("why_deepspeed_adam_cannot_compile", on_gpu=bool(server.devices()))
+    except UserError as error:
+        problem = str(error)
+    return (
+        f"DeepSpeed's own Adam, which a file's optimizer block needs: {problem or 'nothing is missing to compile it.'}"
+    )
+
+
 def _hardware(server: ForkServer, devices: list[VisibleGpu]) -> Iterator[str]:
     yield f"Host: {host.usable_cores()} cores, {format_bytes(host.usable_memory())} of memory"
     driver = nvml.driver_version()
@@ -91,17 +108,13 @@ def examine() -> tuple[str, bool]:
     lines += [
         _compiler("c++", "optimizer_kernel=deepspeed and offload=nvme"),
         _compiler("nvcc", "optimizer_kernel=deepspeed on GPUs"),
+        _libaio(),
     ]
-    has_aio = any(Path(folder, "libaio.h").exists() for folder in ("/usr/include", f"{sys.prefix}/include"))
-    lines.append(
-        "libaio: found"
-        if has_aio
-        else "libaio: headers not found. offload=nvme needs them (libaio-dev on Debian), c++ and --set nvme_path=DIR."
-    )
     if {"torch", "transformers"} & set(missing):
         return "\n".join(paragraph(line, "  ") for line in lines), False
     with ForkServer() as server:
         devices = server.devices()
+        lines.append(_deepspeed_adam(server))
         lines += _hardware(server, devices)
         backends, trained = _backends(server, len(devices))
     healthy = trained and not any("FAILED" in line for line in lines)

@@ -93,6 +93,7 @@ def _in_force(case: Case) -> dict[str, str]:
         "optimizer state": read_back.get("optimizer_state_dtype"),
         "optimizer": read_back.get("optimizer"),
         "optimizer kernel": read_back.get("optimizer_kernel"),
+        "gathers": read_back.get("gather_dtype"),
         "reduction": read_back.get("reduce_dtype"),
         "attention": read_back.get("attention"),
         "attention kernel": read_back.get("attention_kernel"),

@@ -206,6 +206,7 @@ class Facts(TypedDict, total=False):
     parameters: Amount
     trainable_parameters: Amount
     block_parameters: Amount
+    largest_layer_parameters: Amount
     hidden_size: Amount
     flops_per_token: Amount | None
     model_class: str | None

@@ -50,6 +50,14 @@ def fetch_weights(options: dict[str, Any]) -> None:
     Blueprint(Options.model_validate(options), online=True).pretrained()
 
 
+def why_deepspeed_adam_cannot_compile(on_gpu: bool) -> str | None:
+    # DeepSpeed reads this when it is imported, and the import starts CUDA, so both happen only here in the child.
+    os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
+    from shardbench.worker.engines import ds_ops
+
+    return ds_ops.why_adam_cannot_compile()
+
+
 def time_all_reduce(on_gpu: bool, rendezvous: str) -> tuple[int, float]:
     device = claim_gpu() if on_gpu else torch.device("cpu")
     join_group("nccl" if on_gpu else "gloo", rendezvous)

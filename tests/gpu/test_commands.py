@@ -70,6 +70,9 @@ def test_doctor_trains_every_backend_on_the_gpus(gpu):
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"GPU 0: {gpu.server.devices()[0].name}" in done.stdout
     assert "trial (gpu)" in done.stdout
+    # doctor must foresee what a file's optimizer block will meet.
+    page = " ".join(done.stdout.split())
+    assert ("cannot compile its fused_adam op" in page) != ("nothing is missing to compile it" in page)
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(2, "gpu"), (64, "emulated")])

@@ -6,7 +6,6 @@ import time
 
 import torch
 
-from shardbench.backends.registry import BACKENDS
 from shardbench.worker import world
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.patches import cpu
@@ -14,7 +13,6 @@ from shardbench.worker.probe.probe import Probe
 from shardbench.worker.probe.schedule import Schedule
 from shardbench.worker.workload.workload import Workload
 from tests.hooks.wrapping import before
-from tests.toy_backend.description import Toy
 
 
 def no_update(**_):
@@ -96,10 +94,6 @@ def note_order_of_calls(reporter, **_):
     flushed = {}
     before(os, "fsync", lambda file: flushed.update({os.fstat(file).st_ino: os.fstat(file).st_size}))
     before(Probe, "report_done", lambda *_: reporter.report(calls=calls[:2], flushed=list(flushed.items())))
-
-
-def add_toy_backend(**_):
-    BACKENDS["toy"] = Toy()
 
 
 def note_cuda_peak(reporter, **_):

@@ -15,6 +15,7 @@ LOOSE_PREFETCH = {"zero_optimization": {"stage3_max_reuse_distance": 10**9, "sta
     [
         ("one rank", {"ranks": 1}, "peak_allocated_bytes"),
         ("one huge unit", {"backends": "fairscale", "wrap": "root"}, "peak_allocated_bytes"),
+        ("large root unit", {"backends": "fsdp2", "model": {"vocab_size": 50000}}, "peak_allocated_bytes"),
         ("DeepSpeed bucket", {"backends": "ds", "tuning": "library"}, "peak_allocated_bytes"),
         (
             "DeepSpeed retention",
