@@ -1,19 +1,19 @@
 """The proof that a comparison is fair: each case did what was asked, and cases that should agree do."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
 from shardbench.analysis import metrics, read_back
+from shardbench.analysis.work import work_of
 from shardbench.backends.registry import BACKENDS, describe_backend
 from shardbench.documents import flatten
 from shardbench.schema.job import Job
 from shardbench.schema.keys import Affects
 from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import Case, Launch
-from shardbench.schema.scenario import is_function_reference, scenario_keys
+from shardbench.schema.scenario import is_function_reference
 
 
 class Tolerance(NamedTuple):
@@ -70,11 +70,7 @@ def own_fault(job: Job, launch: Launch) -> str | None:
 
 
 def _same_keys(first: Case, second: Case, affects: Affects) -> bool:
-    def values(case: Case) -> str:
-        settings = case.settings | {"ranks": case.ranks}
-        return json.dumps([settings.get(key) for key in scenario_keys(affects)], sort_keys=True)
-
-    return values(first) == values(second)
+    return work_of(first, affects) == work_of(second, affects)
 
 
 def _same_read_back(first: Case, second: Case, *keys: str) -> bool:

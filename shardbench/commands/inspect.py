@@ -26,7 +26,7 @@ def _why_it_cannot_run(account: Account, mode: Mode) -> str | None:
     """Make the job that `run --config` would, so that the two commands cannot disagree."""
     draft = config_cases.from_account(account, account.path.name, Layer(Origin.SCENARIO, {"model": "any"}))
     if account.total_batch and not draft.scenario.ranks:
-        draft = draft.with_layer(Origin.COMMAND_LINE, {account.total_batch[1]: 1})
+        draft = draft.with_layer(Origin.COMMAND_LINE, {"batch_size": 1, "grad_accum": 1})
     try:
         return why_unsupported(resolve(draft, _ANY_MODEL, mode, draft.scenario.ranks or _ANY_WORLD_SIZE))
     except UserError as error:

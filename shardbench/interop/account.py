@@ -17,8 +17,10 @@ class Account:
     settings: dict[str, Any] = field(default_factory=dict)
     # What its library does where the file is silent. A scenario's own keys beat these.
     defaults: dict[str, Any] = field(default_factory=dict)
-    # train_batch_size, with the scenario key that must give way to reach it.
-    total_batch: tuple[int, str] | None = None
+    # train_batch_size, if the file leaves one of its factors to be computed from it.
+    total_batch: int | None = None
+    # A stage from the command line. It replaces the file's, and so decides which of the file's keys take effect.
+    stage_override: int | None = None
     keys: dict[str, tuple[Outcome, str]] = field(default_factory=dict)
     # Whether the file turns mixed precision off, so that the model trains in the dtype that the script loads it in.
     leaves_dtype_to_script: bool = False

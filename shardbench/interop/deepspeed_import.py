@@ -97,7 +97,7 @@ def _unknown_in_strict_block(account: Account, key: str) -> bool:
 def _screen(account: Account, flat: dict[str, Any], key: str, value: Any) -> bool:
     """Whether the key goes on to DeepSpeed. If not, its outcome is noted."""
     top, _, rest = key.partition(".")
-    stage = flat.get(f"{ZERO}.stage", 0)
+    stage = flat.get(f"{ZERO}.stage", 0) if account.stage_override is None else account.stage_override
     schema = deepspeed_schema.installed()
     if top in schema.removed or key in schema.removed:
         account.reject(key, "removed", "the installed DeepSpeed no longer has this, and rejects it")
@@ -173,8 +173,8 @@ def _read_batch(account: Account, total: Any) -> None:
     elif micro and accumulation:
         account.apply(_TOTAL, ranks=total // (micro * accumulation))
     else:
-        account.total_batch = (total, "grad_accum" if micro else "batch_size")
-        account.note(_TOTAL, "resolved", f"decides {account.total_batch[1]} once the ranks are known")
+        account.total_batch = total
+        account.note(_TOTAL, "resolved", f"decides {'grad_accum' if micro else 'batch_size'} once the ranks are known")
 
 
 def _warn(account: Account, flat: dict[str, Any]) -> None:
@@ -182,7 +182,7 @@ def _warn(account: Account, flat: dict[str, Any]) -> None:
         return any(name.startswith(key) and outcome == "inert" for name, (outcome, _) in account.keys.items())
 
     if is_inert(OFFLOAD_DEVICE_KEYS[1]) and str(flat.get(OFFLOAD_DEVICE_KEYS[1])).lower() != "none":
-        account.warn("Parameter offload does nothing below stage 3: the parameters stay on the GPU.", "stage")
+        account.warn("Parameter offload does nothing below stage 3: the parameters stay on the GPU.", "offload")
     if is_inert("activation_checkpointing"):
         account.warn(
             "The activation_checkpointing block does not turn checkpointing on for a transformers model. "

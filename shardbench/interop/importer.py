@@ -53,7 +53,7 @@ def _find_target(account: Account, name: str) -> Path | None:
 
 def _read_deepspeed_keys(account: Account, block: Mapping[str, Any], precision: Any) -> Account:
     """Read the DeepSpeed config that an accelerate file names, or that its own keys stand for."""
-    inner = Account(account.path, "DeepSpeed")
+    inner = Account(account.path, "DeepSpeed", stage_override=account.stage_override)
     inline = {name: value for name, value in block.items() if name in _INLINE}
     if block.get(_FILE) in (None, "none"):
         # These are accelerate's defaults, which differ from DeepSpeed's.
@@ -76,7 +76,7 @@ def _read_leaf_classes(account: Account, key: str, names: Any) -> None:
     classes = as_list(names)
     if not isinstance(classes, list) or not classes:
         account.note(key, "inert", "empty")
-    elif account.settings.get("stage", 3) != 3:
+    elif 3 not in (account.settings.get("stage", 3), account.stage_override):
         account.note(key, "inert", "leaf modules matter only at stage 3")
     else:
         leaf_module = nest(f"deepspeed.{ZERO}.leaf_module.classes", [str(name) for name in classes])
@@ -115,7 +115,7 @@ def _resembles(config: Mapping[str, Any], known: set[str]) -> int:
     return sum(key in known or closest(key, known) is not None for key in list(config)[:50])
 
 
-def read(path: Path) -> Account:
+def read(path: Path, stage_override: int | None = None) -> Account:
     config = normalise(read_mapping(path))
     as_accelerate, as_deepspeed = (
         _resembles(config, module.TOP_LEVEL_KEYS) for module in (accelerate_import, deepspeed_import)
@@ -124,7 +124,9 @@ def read(path: Path) -> Account:
         raise UserError(
             f"{path} is neither a DeepSpeed nor an accelerate config. A scenario goes to `shardbench run FILE`."
         )
-    account = Account(path, "accelerate" if as_accelerate > as_deepspeed else "DeepSpeed")
+    account = Account(
+        path, "accelerate" if as_accelerate > as_deepspeed else "DeepSpeed", stage_override=stage_override
+    )
     if account.library == "DeepSpeed":
         deepspeed_import.read(account, config)
     else:

@@ -106,7 +106,12 @@ def left_to_the_script(job: Job) -> list[str]:
         elif not is_upcast:
             duties.append(f"load the model in {job.master_dtype}")
     unexported = set(keys_affecting(Options, ~Affects.MEASUREMENT)) - EXPORTED_KEYS - _SCRIPTS_OWN_KEYS - {"seq_len"}
-    for key, value in job.model_dump(include=unexported).items():
+    values = job.model_dump(include=unexported)
+    if job.lora:
+        # Left open, these two would mean something else to peft.
+        values["lora"]["target_modules"] = job.lora.target_modules or "all-linear"
+        values["lora"]["lora_alpha"] = job.lora.lora_alpha or job.lora.r
+    for key, value in values.items():
         if value != Options.model_fields[key].default:
             duties.append(f"apply {key}={show(value)}")
     return duties

@@ -9,11 +9,11 @@ from shardbench.errors import UserError
 from shardbench.planning import target_gpu
 from shardbench.planning.draft import Draft
 from shardbench.planning.layers import Origin
-from shardbench.planning.resolve import uses_model_dtype
+from shardbench.planning.resolve import key_from_total_batch, uses_model_dtype
 from shardbench.schema.job import Job
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
-from shardbench.units import join
+from shardbench.units import join, plural
 
 # The keys that decide most of a job's memory. A reader must be told if the user did not choose one of them.
 _DECISIVE_KEYS = ("ranks", "batch_size", "seq_len", "grad_accum", "precision", "optimizer", "activation_checkpointing")
@@ -33,7 +33,7 @@ def _is_decided_elsewhere(draft: Draft, job: Job, key: str) -> bool:
         return backend.stages is None
     if key == "optimizer":
         return "optimizer.type" in flatten(job.deepspeed)
-    if draft.account and draft.account.total_batch and draft.account.total_batch[1] == key:
+    if key == key_from_total_batch(draft):
         return True
     # A raw DeepSpeed key may have replaced the default.
     return key != "precision" and getattr(job, key) != getattr(draft.scenario, key)
@@ -57,7 +57,7 @@ def _left_open(draft: Draft, job: Job) -> list[str]:
         [settings] = by_source.values()
         return [f"Assumed: {', '.join(settings)}. Change any with --set KEY=VALUE."]
     parts = [f"{join(settings)} from {source}" for source, settings in by_source.items()]
-    return [f"The file leaves open, and this run takes: {'; '.join(parts)}. Change any with --set KEY=VALUE."]
+    return [f"Not in the file, so assumed: {'; '.join(parts)}. Change any with --set KEY=VALUE."]
 
 
 def _is_same_value(draft: Draft, key: str, written: Any) -> bool:
@@ -106,19 +106,62 @@ def _warnings(draft: Draft) -> list[str]:
     return [text for text, key in draft.account.warnings.items() if key is None or draft.origin(key) in from_the_file]
 
 
-def _relabelled(draft: Draft, job: Job) -> list[str]:
+def _raw_key_changes(draft: Draft, job: Job) -> list[str]:
     if not job.deepspeed:
         return []
     notes = []
     for key in ("stage", "offload", "precision", "batch_size", "grad_accum", "grad_clip", "learning_rate"):
-        asked = getattr(draft.scenario, key)
-        if draft.origin(key) is Origin.COMMAND_LINE and getattr(job, key) != asked:
-            notes.append(f"The raw deepspeed keys are merged last, and make {_setting(job, key)} of {show(asked)}.")
+        before = getattr(draft.scenario, key)
+        after = getattr(job, key)
+        if (
+            after != before
+            and key != key_from_total_batch(draft)
+            and not (key == "precision" and uses_model_dtype(draft))
+        ):
+            notes.append(f"The raw deepspeed keys change {key} from {show(before)} to {show(after)}.")
     return notes
 
 
+def _total_batch(draft: Draft, job: Job) -> list[str]:
+    if not (draft.account and draft.account.total_batch):
+        return []
+    source = f"The file's train_batch_size of {draft.account.total_batch}"
+    if key := key_from_total_batch(draft):
+        return [f"{source} gives {_setting(job, key)} on {plural(job.ranks, 'rank')}."]
+    rows = job.batch_size * job.grad_accum * job.ranks
+    if rows == draft.account.total_batch:
+        return []
+    return [f"{source} is not kept: the batch_size and grad_accum that were given make {rows}."]
+
+
+def _unused_keys(draft: Draft) -> list[str]:
+    backend = BACKENDS[draft.backend]
+    is_used = {
+        "deepspeed": backend.uses_deepspeed_config,
+        "fsdp": backend.fsdp_version == 1,
+        "max_memory": backend.uses_device_map,
+        "stage": backend.stages is not None,
+        # A sharding backend without a wrap policy gets its note from the report.
+        "wrap": backend.stages is not None,
+        "nvme_path": draft.scenario.offload == "nvme" or bool(draft.scenario.deepspeed),
+    }
+    given = [key for key in is_used if draft.origin(key) in (Origin.SCENARIO, Origin.COMMAND_LINE)]
+    unused = [key for key in given if not is_used[key]]
+    return [f"Left out, because it does not apply here: {', '.join(unused)}."] if unused else []
+
+
+def _lora_targets(draft: Draft) -> list[str]:
+    if draft.scenario.lora is None or draft.origin("lora.target_modules"):
+        return []
+    return [
+        "LoRA adapts every linear layer but the head, which is more than peft's own default. "
+        "Name the layers with --set lora.target_modules=q_proj,v_proj."
+    ]
+
+
 def notes_for(draft: Draft, job: Job) -> list[str]:
-    notes = [*job.facts.notes, *_left_open(draft, job), *_overrides(draft, job), *_relabelled(draft, job)]
+    notes = [*job.facts.notes, *_left_open(draft, job), *_overrides(draft, job), *_raw_key_changes(draft, job)]
+    notes += [*_total_batch(draft, job), *_unused_keys(draft), *_lora_targets(draft)]
     if needs_unfused_optimizer(job) and job.optimizer == "adamw" and draft.origin("optimizer_kernel") is None:
         notes.append("In fp16, accelerate cannot tell when a fused optimizer skips a step, so AdamW runs as foreach.")
     return [*notes, *draft.notes, *_warnings(draft), *_gpu_notes(draft, job)]

@@ -70,13 +70,16 @@ def from_account(account: Account, name: str, scenario: Layer, overridden: Colle
 
 
 def from_files(
-    paths: Sequence[Path], scenario: Layer, backends: Sequence[str], overridden: Collection[str]
+    paths: Sequence[Path], scenario: Layer, backends: Sequence[str], overridden: Collection[str], stage: int | None
 ) -> list[Draft]:
-    """Each file on its own backend, and its nearest equivalent on each of `backends`."""
+    """Each file on its own backend, and its nearest equivalent on each of `backends`.
+
+    `overridden` holds the keys that the command line sets, and `stage` its stage, if it gives one.
+    """
     drafts = []
     names = [path.name for path in paths]
     for path in paths:
-        account = importer.read(path)
+        account = importer.read(path, stage)
         if account.errors or account.backend is None:
             raise UserError(
                 f"{path} cannot be run. {' '.join(account.errors[:4])} `shardbench inspect {path}` explains each key."

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ def _on_each_backend(case: Draft, draft: Draft) -> list[Draft]:
     suffix = "".join(f" {key}={show(value)}" for key, value in draft.varied.items() if key != "backends")
     backends = list(dict.fromkeys(draft.scenario.backends))
     if case.name and "backends" in case.layers[-1].settings:
-        # A case that names its backends is about them, so --backends selects among cases instead of changing one.
+        # A case that names its own backends keeps them, and --backends only filters such cases.
         named = backends_in(case.layers[-1].settings)
         backends = [backend for backend in named if backend in backends]
         if len(named) == 1:
@@ -93,6 +94,12 @@ def backends_in(settings: Mapping[str, Any]) -> list[str]:
     """The backends that some settings ask for, or else the default ones."""
     chosen = {key: value for key, value in settings.items() if key == "backends"}
     return require_backends(validate(Scenario, {"model": "any", **chosen}).backends)
+
+
+def _stage_in(settings: Mapping[str, Any]) -> int | None:
+    if "stage" not in settings:
+        return None
+    return validate(Scenario, {"model": "any", "stage": settings["stage"]}).stage
 
 
 def expand(
@@ -111,25 +118,31 @@ def expand(
     combinations = _combinations(vary)
     for varied in combinations:
         _refuse_conflicts(settings, varied)
-    if config_files:
-        # The backends that are asked for come on top of each file's own.
-        others = backends_in(settings) if "backends" in settings else []
-        settings = {key: value for key, value in settings.items() if key != "backends"}
-        cases = config_cases.from_files(config_files, base, others, overridden={*settings, *vary})
-        if "cases" in entry.settings:
-            note = "The scenario's own cases are left out, because each --config file is a case."
-            cases = [replace(case, notes=(*case.notes, note)) for case in cases]
-    else:
-        cases = _named_cases(entry, base)
+    if config_files and "backends" in vary:
+        raise UserError("Each --config file chooses its own backend. List the ones to add with --backends.")
+    # With files, the backends that are asked for come on top of each file's own.
+    others = backends_in({"backends": settings.pop("backends")}) if config_files and "backends" in settings else []
+
+    @cache
+    def cases_at(stage: int | None) -> list[Draft]:
+        if not config_files:
+            return _named_cases(entry, base)
+        cases = config_cases.from_files(config_files, base, others, {*settings, *vary}, stage)
+        if "cases" not in entry.settings:
+            return cases
+        note = "The scenario's own cases are left out, because each --config file is a case."
+        return [replace(case, notes=(*case.notes, note)) for case in cases]
+
     drafts: dict[str, Draft] = {}
-    for varied, case in itertools.product(combinations, cases):
-        varied_settings = catalog.anchor(unflatten(varied), Path())
-        draft = case.with_layer(Origin.COMMAND_LINE, merge(settings, varied_settings))
-        _check(draft)
-        draft = replace(draft, varied=_shown_values(draft, varied, vary))
-        drafts |= {each.name: each for each in _on_each_backend(case, draft)}
-        if len(drafts) > MAX_CASES:
-            raise UserError(f"That makes more than {MAX_CASES} cases. Vary fewer keys or values.")
+    for varied in combinations:
+        command_line = merge(settings, catalog.anchor(unflatten(varied), Path()))
+        for case in cases_at(_stage_in(command_line)):
+            draft = case.with_layer(Origin.COMMAND_LINE, command_line)
+            _check(draft)
+            draft = replace(draft, varied=_shown_values(draft, varied, vary))
+            drafts |= {each.name: each for each in _on_each_backend(case, draft)}
+            if len(drafts) > MAX_CASES:
+                raise UserError(f"That makes more than {MAX_CASES} cases. Vary fewer keys or values.")
     if not drafts:
         raise UserError("None of the scenario's cases uses those backends. Leave out --backends.")
     return list(drafts.values())

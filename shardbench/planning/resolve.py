@@ -25,13 +25,20 @@ ASSUMED_RANKS_PER_NODE = 8
 _USUAL_KERNELS = {"adamw": "fused", "adafactor": "loop", "sgd": "foreach"}
 
 
+def key_from_total_batch(draft: Draft) -> str | None:
+    """As in DeepSpeed, a file's train_batch_size decides whichever of its factors nobody gave."""
+    if draft.account and draft.account.total_batch:
+        for key in ("batch_size", "grad_accum"):
+            if draft.origin(key) not in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH):
+                return key
+    return None
+
+
 def _reach_total_batch(draft: Draft, ranks: int) -> dict[str, int]:
-    """A DeepSpeed file's train_batch_size decides the batch size or the accumulation, whichever it leaves out."""
-    if draft.account is None or draft.account.total_batch is None:
+    if not (key := key_from_total_batch(draft)):
         return {}
-    total, key = draft.account.total_batch
-    if draft.origin(key) in (Origin.COMMAND_LINE, Origin.SEARCH):
-        return {}
+    assert draft.account and draft.account.total_batch
+    total = draft.account.total_batch
     other_factor = draft.scenario.batch_size if key == "grad_accum" else draft.scenario.grad_accum
     if total % (ranks * other_factor):
         raise UserError(
@@ -88,7 +95,7 @@ def _labelled_by_raw_keys(job: Job) -> Job:
         if block in config and not (isinstance(config[block], dict) and "type" in config[block]):
             raise UserError(f"DeepSpeed ignores deepspeed.{block} without a type. Add deepspeed.{block}.type.")
     relabelled = validate(Job, job.model_dump() | deepspeed_export.to_settings(config))
-    # The nearest label may imply more offload than the raw keys asked for, so those devices are spelt out.
+    # `offload: nvme` covers the optimizer and the parameters, so the exact devices are kept in the raw keys.
     raw_keys = job.deepspeed
     for key, implied in zip(OFFLOAD_DEVICE_KEYS, deepspeed_export.offload_devices(relabelled.offload), strict=True):
         if (device := flatten(config).get(key, "none")) != implied:

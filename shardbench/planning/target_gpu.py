@@ -19,7 +19,7 @@ def named_gpu(scenario: Scenario) -> Gpu | None:
 
 
 def asked_size(scenario: Scenario) -> Size | None:
-    """The value of the `gpu_memory` key in bytes. A size in GB is a card's label, and no card has that capacity."""
+    """The value of the `gpu_memory` key in bytes. A size in GB is a card's label, so its real capacity is looked up."""
     if not isinstance(label := scenario.gpu_memory, str):
         return Size(label) if label else None
     label_gb = int(label.removesuffix("GB"))

@@ -1,34 +1,23 @@
 """The sentence that a person can quote."""
 
-import json
 from collections.abc import Sequence
 from statistics import fmean
 
 from shardbench.analysis import metrics, stats
-from shardbench.interop.deepspeed_import import optimizer_name
+from shardbench.analysis.work import work_of
 from shardbench.report import labels
-from shardbench.schema.keys import Affects
 from shardbench.schema.modes import describe_mode
 from shardbench.schema.record import OUT_OF_MEMORY, Case, Run
-from shardbench.schema.scenario import scenario_keys
 from shardbench.units import format_bytes, join
 
 _SAME_MEMORY = 0.01
 _MAX_GROUPS = 4
 
 
-def _work(case: Case) -> dict[str, str]:
-    settings = case.settings
-    work = {key: json.dumps(settings.get(key), sort_keys=True) for key in scenario_keys(Affects.WORK)}
-    # The task that was built counts, whether the user named it or the model's config did.
-    work["task"] = str(case.job.facts.get("task"))
-    return work | {"optimizer": optimizer_name(settings.get("optimizer", "adamw"), case.job.deepspeed)}
-
-
 def by_work(cases: Sequence[Case]) -> list[list[Case]]:
     groups: dict[tuple[str, ...], list[Case]] = {}
     for case in cases:
-        groups.setdefault(tuple(_work(case).values()), []).append(case)
+        groups.setdefault(tuple(work_of(case).values()), []).append(case)
     return list(groups.values())
 
 
@@ -83,7 +72,7 @@ def sentence(run: Run) -> str:
     answered = [case for case in run.cases if case.status in ("ok", *OUT_OF_MEMORY)]
     if not answered:
         return "No case ended ok, so there is nothing to compare."
-    works = [_work(case) for case in answered]
+    works = [work_of(case) for case in answered]
     groups = by_work(answered)
     if len(groups) == 1:
         return _group_sentence(run, answered)

@@ -1,4 +1,4 @@
-"""How a scenario key is declared. Every list of keys elsewhere in the package is derived from these declarations."""
+"""How a scenario key is declared. What a key affects decides how the checks, the reports and fit treat it."""
 
 from enum import Flag, auto
 from typing import Any

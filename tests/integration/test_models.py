@@ -46,6 +46,8 @@ def test_a_sharded_bf16_folder_with_tied_embeddings(cpu, tmp_path):
         pytest.param({"model": "no-such-owner/no-such-model"}, "Cannot load the model", marks=pytest.mark.hub),
         ({"seq_len": 9000}, "only 8192 positions. Try --set seq_len=8192"),
         ({"model": {"hiden_size": 64}}, "Did you mean 'hidden_size'"),
+        ({"model": {"layers": 1}}, "has no setting 'layers'"),
+        ({"model": {"dropout": 0.5}}, "has no setting 'dropout'"),
         ({"model": {"model_type": "lama"}}, "Did you mean 'llama'"),
         ({"model": {"model_type": "vit"}}, "This is a vit model, and shardbench builds only"),
         ({"model": {"model_type": "whisper"}}, "This is a whisper model"),

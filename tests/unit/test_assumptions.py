@@ -118,3 +118,37 @@ def test_a_memory_size_needs_its_unit(settings):
 
 def test_the_zero3_example_leaves_nothing_but_the_work_open(tmp_path):
     assert "stage" not in notes_of(written(tmp_path, ZERO3)).partition("Change any")[0]
+
+
+def test_a_total_batch_decides_whichever_factor_nobody_gave(tmp_path):
+    file = written(tmp_path, {"train_batch_size": 64})
+    assert (job_of(file).batch_size, job_of(file, batch_size=2).grad_accum) == (8, 4)
+    assert "train_batch_size of 64 gives grad_accum=4 on 8 ranks" in notes_of(file, batch_size=2)
+    assert "train_batch_size of 64 is not kept" in notes_of(file, batch_size=2, grad_accum=1)
+
+
+@pytest.mark.parametrize("written_stage", [2, 3])
+def test_the_stage_that_runs_decides_which_of_a_files_keys_take_effect(tmp_path, written_stage):
+    file = written(tmp_path, merge(ZERO3, {"zero_optimization": {"stage": written_stage}}))
+    second, third = jobs_of(file, vary={"stage": [2, 3]}).values()
+    assert (second.offload, third.offload) == ("optimizer", "all")
+    assert third.deepspeed["zero_optimization"]["stage3_max_live_parameters"] == 10**8
+    assert "Parameter offload does nothing below stage 3" in notes_of(file, stage=2)
+
+
+def test_a_files_backend_cannot_be_varied(tmp_path):
+    with pytest.raises(UserError, match="with --backends"):
+        drafts_of(written(tmp_path, ZERO3), vary={"backends": ["ds", "fsdp2"]})
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        ({"backends": "ds", "deepspeed": {"zero_optimization": {"stage": 0}}}, "change stage from 3 to 0"),
+        ({"backends": "fsdp2", "fsdp": {"forward_prefetch": True}}, "does not apply here: fsdp"),
+        ({"backends": "ddp", "stage": 2, "wrap": "root"}, "does not apply here: stage, wrap"),
+        ({"backends": "ddp", "lora": {"r": 4}}, "LoRA adapts every linear layer"),
+    ],
+)
+def test_a_setting_that_does_not_mean_what_it_seems_to_is_noted(settings, note):
+    assert note in notes_of(**settings)

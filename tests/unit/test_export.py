@@ -124,7 +124,13 @@ def test_every_key_is_exported_or_named_as_left_to_the_script(key):
 def test_the_optimizer_is_passed_and_the_rest_is_asked_of_the_script(tmp_path):
     result = exported(backends="ddp", optimizer="adafactor", lora={"r": 4}, quantize="nf4", attention="eager")
     assert "--optim adafactor" in " ".join(launched_arguments(tmp_path, result.files))
-    for words in ("512 tokens", 'lora={"r":4', "quantize=nf4", "attention=eager", "gradient_as_bucket_view"):
+    for words in (
+        "512 tokens",
+        'lora={"r":4,"target_modules":"all-linear","lora_alpha":4',
+        "quantize=nf4",
+        "attention=eager",
+        "gradient_as_bucket_view",
+    ):
         assert words in " ".join(result.remarks)
 
 

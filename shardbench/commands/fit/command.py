@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardbench.analysis.work import work_of
 from shardbench.backends.registry import BACKENDS
 from shardbench.commands import export
 from shardbench.commands.fit import finalists, remedies
@@ -16,21 +17,19 @@ from shardbench.commands.fit.space import MAX_BATCH, SEARCHED_KEYS, Space, keepi
 from shardbench.commands.run import PathLike, config_files
 from shardbench.errors import UserError
 from shardbench.hardware import host
-from shardbench.interop.deepspeed_import import optimizer_name
 from shardbench.launcher import launch, preflight, recording
 from shardbench.launcher.fork_server import ForkServer
 from shardbench.launcher.local import launcher_for
 from shardbench.launcher.progress import Display
 from shardbench.launcher.protocol import Launcher
+from shardbench.launcher.runner import new_case
 from shardbench.planning import catalog, expansion, modes
 from shardbench.planning.draft import Draft
 from shardbench.report import notes
 from shardbench.result import load
 from shardbench.schema import store
 from shardbench.schema.job import Job
-from shardbench.schema.keys import Affects
 from shardbench.schema.modes import MODES, Mode
-from shardbench.schema.scenario import scenario_keys
 from shardbench.units import GIB, format_bytes, join, parse_memory_size, plural
 
 ASSUMED_HOST_BYTES_PER_GPU = 32 * GIB
@@ -55,11 +54,8 @@ def _drafts(entry: catalog.Entry, settings: Mapping[str, Any], config: PathLike 
 def _work(job: Job) -> dict[str, Any]:
     """What must be the same for two setups to be ranked against each other."""
     searched = {*SEARCHED_KEYS, "batch_size", "grad_accum"}
-    work = job.model_dump(include={*scenario_keys(Affects.WORK), "gpu", "gpu_memory"} - searched)
-    return work | {
-        "rows a step": job.batch_size * job.grad_accum,
-        "optimizer": optimizer_name(job.optimizer, job.deepspeed),
-    }
+    work = {key: value for key, value in work_of(new_case("", job)).items() if key not in searched}
+    return work | {"rows a step": job.batch_size * job.grad_accum, "gpu": (job.gpu, job.gpu_memory)}
 
 
 def _require_same_work(spaces: Sequence[Space]) -> None:
@@ -99,7 +95,9 @@ def _scope_notes(start: Space, searches: Sequence[Search], predictions: int) -> 
         f"{join([*searched, 'the micro-batch'])}. A stage, offload or checkpointing that --set gives is kept."
     ]
     if start.draft.account:
-        lines.append(f"{start.draft.name} gives the work and the starting setup. Its own tuning is not kept.")
+        lines.append(
+            f"{start.draft.name} sets the batch, precision and optimizer. Its other settings are searched afresh."
+        )
     return lines
 
 

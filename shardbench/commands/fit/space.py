@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
         return {"none": 0, "optimizer": 1}.get(self.offload, 2), self.checkpointing
 
     def cost(self) -> tuple[int, ...]:
-        """After those, each further pass of the weights through the network counts."""
+        """Setups with the same slowdowns are ordered by how often a step sends the weights between ranks."""
         passes = (3 if self.stage == 3 else 2) * self.grad_accum
         return *self.slowdowns(), passes, self.grad_accum, self.small_buckets, -self.stage
 

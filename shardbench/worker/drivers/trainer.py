@@ -13,6 +13,7 @@ from shardbench.schema.job import WEIGHT_DECAY, Job
 from shardbench.worker.drivers import common
 from shardbench.worker.engines.base import StepSchedule
 from shardbench.worker.engines.handover import Handover
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
 
@@ -111,8 +112,7 @@ def setup(job: Job, world: World, workload: Workload) -> TrainerEngine:
     arguments = _arguments(job, engine.handover)
     engine.handover.build_model()
     trainer = _Trainer(workload.model, arguments, optimizer_cls_and_kwargs=workload.optimizer_recipe())
-    # The loss is a plain mean, which Trainer must divide by the accumulation.
-    trainer.model_accepts_loss_kwargs = False
+    patch(trainer, "model_accepts_loss_kwargs", False, "Trainer must divide our mean loss by the accumulation")
     trainer.engine = engine
     engine.trainer = trainer
     engine.accelerator = trainer.accelerator

@@ -19,6 +19,7 @@ from shardbench.schema.record import Effective
 from shardbench.worker.engines.base import Engine, describe_units, device_mesh
 from shardbench.worker.engines.handover import FsdpHandover
 from shardbench.worker.patches import cpu
+from shardbench.worker.patches.patch import patch
 from shardbench.worker.workload.blueprint import load_adapters
 from shardbench.worker.workload.workload import Workload
 from shardbench.worker.world import World
@@ -101,12 +102,14 @@ class Fsdp1Handover(FsdpHandover):
     def adjust_plugins(self, accelerator: Any) -> None:
         plugin = accelerator.state.fsdp_plugin
         if self._syncs_on_cpu:
-            plugin.sync_module_states = True
-            plugin.param_init_fn = lambda module: module.to_empty(device=self.world.device, recurse=False)
+            why = "accelerate will not load from rank 0 on a CPU"
+            patch(plugin, "sync_module_states", True, why)
+            patch(plugin, "param_init_fn", lambda module: module.to_empty(device=self.world.device, recurse=False), why)
         if self.job.lora:
             # A flat parameter cannot hold both frozen and trainable weights. Trainer does this for any PeftModel.
             self.name_block_classes()
-            plugin.auto_wrap_policy = load_adapters().fsdp_wrap_policy(self.workload.model)
+            policy = load_adapters().fsdp_wrap_policy(self.workload.model)
+            patch(plugin, "auto_wrap_policy", policy, "adapters must be units of their own")
             if self.job.wrap != "block":
                 self.notes.append("As in Trainer, peft's wrap policy replaced wrap: it wraps each block and adapter.")
 

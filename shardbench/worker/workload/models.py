@@ -4,6 +4,7 @@ import ctypes
 import inspect
 import mmap
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ from shardbench.schema.scenario import Options
 from shardbench.worker.workload.tasks import Task
 
 _DROPOUT_KEY = re.compile(r"dropout|pdrop")
+
+# transformers reads these in code that all models share, so a model's own modules need not mention them.
+_READ_BY_SHARED_CODE = {
+    "torch_dtype", "use_cache", "quantization_config", "experts_implementation", "attn_implementation",
+    "rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings",
+    "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
+}  # fmt: skip
 
 
 def first_line(error: BaseException) -> str:
@@ -38,14 +46,11 @@ def _inline_config(settings: dict[str, Any]) -> Any:
 
 def refuse_unread_keys(settings: dict[str, Any], config: Any, model: nn.Module) -> None:
     """transformers accepts any key, so a misspelt size would quietly give the default model."""
-    known = {*type(config)().to_dict(), *config.attribute_map}
-    code = "".join(inspect.getsource(inspect.getmodule(kind)) for kind in {type(config), type(model)})  # type: ignore[arg-type]
-    for key in (
-        settings.keys()
-        - known
-        - {"torch_dtype", "rope_theta", "rope_scaling", "use_cache", "experts_implementation", "quantization_config"}
-    ):
-        if not re.search(rf"\b{re.escape(key)}\b", code):
+    known = {*type(config)().to_dict(), *config.attribute_map, *inspect.signature(type(config)).parameters}
+    code = "".join(inspect.getsource(sys.modules[kind.__module__]) for kind in {type(config), type(model)})
+    for key in settings.keys() - known - _READ_BY_SHARED_CODE:
+        name = re.escape(key)
+        if not re.search(rf"config\.{name}\b|(config, |self, |kwargs\.\w+\(|kwargs\[)\s*[\"']{name}[\"']", code):
             hint = suggest(key, known) if closest(key, known) else "Remove it."
             raise UserError(f"A {config.model_type} model has no setting '{key}'. {hint}")
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto import modeling_auto
 
 from shardbench.errors import UserError
+from shardbench.units import join
 
 _MASKED_SHARE = 0.15
 _IGNORED_LABEL = -100
@@ -34,6 +35,8 @@ class _MetaIsFalse(TorchFunctionMode):
 
 
 class Task:
+    """A subclass must set the three attributes below."""
+
     # The value of the `task` key.
     name: str
     # transformers' auto class, and its table from model type to class name.
@@ -136,7 +139,7 @@ def choose(config: Any, asked: str | None) -> Task:
         return TASKS[asked]
     hint = "To train it, write a function that builds it with its batch, as docs/models.md shows."
     if available:
-        nearest = available[-1]
+        nearest = next((task for task in available if isinstance(task, CausalLm)), available[0])
         hint += f" To train {nearest.class_name(config)} on text instead, add --set task={nearest.name}."
     if inputs := other_inputs(config):
         raise UserError(f"{subject}, which takes {inputs}, and shardbench makes only text batches. {hint}")
@@ -147,7 +150,7 @@ def choose(config: Any, asked: str | None) -> Task:
         for task in available:
             if task.is_usual_for(config):
                 return task
-    raise UserError(f"{subject}, and shardbench builds only causal, seq2seq and masked language models. {hint}")
+    raise UserError(f"{subject}, and shardbench builds only the tasks {join(list(TASKS))}. {hint}")
 
 
 def of_model(model: nn.Module) -> Task:
