@@ -6,6 +6,7 @@ import pytest
 
 from shardbench.analysis import metrics
 from shardbench.commands import validate
+from shardbench.hardware import capacity
 from shardbench.units import GIB, MIB
 from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, by_case, statuses
 from tests.editing import scaled
@@ -196,18 +197,22 @@ def test_ranks_wait_for_a_slow_peer_as_long_as_the_launcher_does(cpu):
 
 
 def test_fit_verdicts_and_figures_that_are_kept(predict):
-    rows = {
-        size: predict("gpt2", backends=["fsdp"], batch_size=8, gpu_memory=size).rows()[0]
-        for size in ("5GiB", "7.5GiB", "40GiB")
-    }
-    assert [row["fit"] for row in rows.values()] == ["does not fit", "tight", "fits"]
-    assert rows["5GiB"]["status"] == "oom_device"
-    assert "forward phase" in rows["5GiB"]["reason"] or "backward phase" in rows["5GiB"]["reason"]
-    assert rows["5GiB"]["peak_allocated_bytes"] == pytest.approx(rows["40GiB"]["peak_allocated_bytes"], rel=0.01)
+    options = {"backends": ["fsdp"], "batch_size": 8}
+    [roomy] = predict("gpt2", gpu_memory="40GiB", **options).rows()
+    peak = roomy["peak_allocated_bytes"]
+    allowances = capacity.CONTEXT_BYTES + capacity.NCCL_COMMUNICATOR_BYTES
+    # Fragmentation decides how far above the peak the job starts to fit. It is tight for the next 11%.
+    sizes = [f"{round(share * peak + allowances) // MIB}MiB" for share in (0.7, 1.1, 1.2, 1.3)]
+    short, *near = predict("gpt2", vary={"gpu_memory": sizes}, **options).rows()
+    assert (short["fit"], roomy["fit"]) == ("does not fit", "fits")
+    assert next(row["fit"] for row in near if row["fit"] != "does not fit") == "tight"
+    assert short["status"] == "oom_device"
+    assert "forward phase" in short["reason"] or "backward phase" in short["reason"]
+    assert short["peak_allocated_bytes"] == pytest.approx(peak, rel=0.01)
 
 
 def test_auto_predicts_a_large_model_and_claims_no_time_or_loss(predict):
-    if predict.server.devices:
+    if predict.server.devices():
         pytest.skip("with a GPU, auto measures")
     result = predict("codegen-2b", backends=["fsdp"], mode="auto")
     [row] = result.rows()
