@@ -46,7 +46,7 @@ class Evidence(NamedTuple):
         return format_bytes(sum(self.parts.get(role, 0) for role in roles))
 
     def after_forward(self, role: str) -> int:
-        traced = metrics.anatomy(self.case)
+        traced = metrics.breakdown(self.case)
         return traced.moments.get("after_forward", {}).get(role, 0) if traced else 0
 
 
@@ -243,6 +243,6 @@ def _is_refuted(advice: Advice, evidence: Evidence, other: Case) -> bool:
 def advise(case: Case, others: Sequence[Case] = ()) -> list[Advice]:
     if not (peak := metrics.training_peak(case)):
         return []
-    evidence = Evidence(case, case.settings, metrics.effective(case), peak, metrics.components(case))
+    evidence = Evidence(case, case.settings, metrics.read_back(case), peak, metrics.components(case))
     found = [advice for rule in _RULES if (advice := rule(evidence))]
     return [advice for advice in found if not any(_is_refuted(advice, evidence, other) for other in others)]

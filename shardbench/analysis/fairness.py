@@ -35,14 +35,14 @@ COMPARED_STEPS = 5
 _DEEPSPEED_MATHS = ("quantized", "torch_autocast", "prescale", "predivide", "buffer_dtype")
 
 
-class Observed(NamedTuple):
+class Quantity(NamedTuple):
     """One quantity over the launches of a case. GPU kernels are not deterministic, so launches can differ."""
 
     value: float
     spread: float
 
 
-def own_fault(job: Job, launch: Launch) -> str | None:
+def why_invalid(job: Job, launch: Launch) -> str | None:
     """Why a finished launch did not do what its job asked, if it did not."""
     updated = [rank.update.elements if rank.update else 0 for rank in launch.ranks]
     if not any(updated):
@@ -74,7 +74,7 @@ def _same_keys(first: Case, second: Case, affects: Affects) -> bool:
 
 
 def _same_read_back(first: Case, second: Case, *keys: str) -> bool:
-    return all(metrics.effective(first).get(key) == metrics.effective(second).get(key) for key in keys)
+    return all(metrics.read_back(first).get(key) == metrics.read_back(second).get(key) for key in keys)
 
 
 def _rounds_buffers(case: Case) -> bool:
@@ -89,7 +89,7 @@ def _same_forward(first: Case, second: Case) -> bool:
         return False
     # Another attention kernel, or on a GPU another dtype, draws other dropout masks.
     kernels = ("attention", "autocast") if describe_mode(first.mode).uses_gpu else ("attention",)
-    if metrics.effective(first).get("dropout") and not _same_read_back(first, second, *kernels):
+    if metrics.read_back(first).get("dropout") and not _same_read_back(first, second, *kernels):
         return False
     # Rounded rotary tables change a trained model's loss by more than any tolerance that could catch a fault.
     if first.settings.get("weights") != "random" and (_rounds_buffers(first) or _rounds_buffers(second)):
@@ -106,13 +106,13 @@ def _same_gradient(first: Case, second: Case) -> bool:
 def _same_update(first: Case, second: Case) -> bool:
     for case in (first, second):
         has_own_recipe = "optimizer" in case.job.deepspeed or "scheduler" in case.job.deepspeed
-        if has_own_recipe or metrics.effective(case).get("optimizer_maths_changed"):
+        if has_own_recipe or metrics.read_back(case).get("optimizer_maths_changed"):
             return False
     return _same_keys(first, second, Affects.UPDATE)
 
 
 def _is_all_fp32(case: Case) -> bool:
-    found = metrics.effective(case)
+    found = metrics.read_back(case)
     return case.job.precision == "fp32" and not found.get("tf32") and found.get("reduce_dtype") in (None, "float32")
 
 
@@ -140,17 +140,17 @@ def peers(cases: Sequence[Case]) -> dict[str, list[Case]]:
 # Whether they do agree.
 
 
-def _observed(values: Sequence[float | None]) -> Observed | None:
+def _observed(values: Sequence[float | None]) -> Quantity | None:
     known = [value for value in values if value is not None]
-    return Observed(median(known), max(known) - min(known)) if known else None
+    return Quantity(median(known), max(known) - min(known)) if known else None
 
 
-def _losses(case: Case) -> list[Observed]:
+def _losses(case: Case) -> list[Quantity]:
     by_launch = [metrics.losses(launch)[:COMPARED_STEPS] for launch in metrics.completed(case)]
     return [loss for values in zip(*by_launch, strict=False) if (loss := _observed(values))]
 
 
-def _norms(case: Case) -> tuple[Observed | None, Observed | None]:
+def _norms(case: Case) -> tuple[Quantity | None, Quantity | None]:
     """The first gradient's norm as the optimizer received it, and before any clipping."""
     launches = metrics.completed(case)
     updates = [launch.ranks[0].update for launch in launches]
@@ -160,7 +160,7 @@ def _norms(case: Case) -> tuple[Observed | None, Observed | None]:
     )
 
 
-def _differ(ours: Observed, theirs: Observed, allowed: float) -> bool:
+def _differ(ours: Quantity, theirs: Quantity, allowed: float) -> bool:
     return abs(ours.value - theirs.value) > allowed + ours.spread + theirs.spread
 
 
@@ -208,7 +208,7 @@ def disagreements(cases: Sequence[Case]) -> dict[str, str]:
 
 def caveats(case: Case) -> list[str]:
     """What the checks found or could not check, although the case is valid."""
-    found = metrics.effective(case)
+    found = metrics.read_back(case)
     notes = []
     if unchecked := [key for key in read_back.FROM_A_LAYER if key in found and found.get(key) is None]:
         notes.append(f"No linear or convolution layer was seen to run, so {' and '.join(unchecked)} went unchecked.")

@@ -35,7 +35,7 @@ def trusted_ranks(case: Case) -> list[Rank]:
     return [rank for launch in trusted(case) for rank in launch.ranks]
 
 
-def effective(case: Case) -> Effective:
+def read_back(case: Case) -> Effective:
     """The settings that were read back from the live objects."""
     for launch in case.launches:
         for rank in launch.ranks:
@@ -172,7 +172,7 @@ def gradient_norm(launch: Launch) -> float | None:
     return math.sqrt(sum(known) / copies)
 
 
-def anatomy(case: Case) -> MemoryBreakdown | None:
+def breakdown(case: Case) -> MemoryBreakdown | None:
     """The traced step of the worst rank."""
     traced = [rank for rank in trusted_ranks(case) if rank.anatomy]
     return max(traced, key=lambda rank: rank_peak(rank) or 0).anatomy if traced else None
@@ -184,7 +184,7 @@ def fit(case: Case) -> Fit | None:
 
 def components(case: Case) -> dict[str, int]:
     """What the peak consists of. Whatever the meter saw beyond the traced tensors is 'other'."""
-    traced = anatomy(case)
+    traced = breakdown(case)
     peak = training_peak(case)
     if traced is None or peak is None:
         return {}

@@ -92,7 +92,7 @@ def snapshot(run: Run, case: Case) -> Snapshot:
         "host memory": metrics.host_peak(case),
     }
     own = flatten({key: value for key, value in settings.items() if key not in _NOT_SETTINGS})
-    own |= {"attention": metrics.effective(case).get("attention", own.get("attention"))}
+    own |= {"attention": metrics.read_back(case).get("attention", own.get("attention"))}
     return Snapshot(
         case.name, case.backend, case.status, case.reason, workload, own, memory, metrics.launch_times(case)
     )

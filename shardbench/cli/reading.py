@@ -90,10 +90,10 @@ def inspect(
     from shardbench.commands.inspect import inspect
     from shardbench.report.inspection import render
 
-    account = inspect(file)
-    print(render(account, form))
-    if account.is_incomplete:
-        raise UserError(f"{account.errors[0]} Correct the path, or inspect that file itself.")
+    imported = inspect(file)
+    print(render(imported, form))
+    if imported.is_incomplete:
+        raise UserError(f"{imported.errors[0]} Correct the path, or inspect that file itself.")
 
 
 def export(

@@ -70,8 +70,8 @@ def trainer_settings(job: Job) -> dict[str, Any]:
     if job.optimizer_kernel == "fused" and needs_unfused_optimizer(under_trainer):
         settings["optimizer_kernel"] = "foreach"
     # accelerate has no deferred init for FSDP. Loading on rank 0 is nearest, or every rank would hold a whole model.
-    chose_whole_loads = job.driver != "native" and "init" in job.given
-    is_deferred_fsdp = BACKENDS[job.backend].fsdp_version and job.init == "deferred" and not chose_whole_loads
+    user_chose_init = job.driver != "native" and "init" in job.given
+    is_deferred_fsdp = BACKENDS[job.backend].fsdp_version and job.init == "deferred" and not user_chose_init
     if is_deferred_fsdp and not why_unsupported(job.model_copy(update=settings | {"init": "rank0"})):
         settings["init"] = "rank0"
     return settings
@@ -104,7 +104,9 @@ def _launch_files(job: Job, allow_nearest: bool) -> Export:
     remarks += trainer_export.differences(job)
     if job.nodes > 1:
         remarks.append(f"Run it on each of the {job.nodes} nodes, with MACHINE_RANK and MAIN_PROCESS_IP set.")
-    for_file = launched.model_copy(update={"activation_checkpointing": trainer_export.accelerate_checkpoints(job)})
+    for_file = launched.model_copy(
+        update={"activation_checkpointing": trainer_export.accelerate_does_recomputation(job)}
+    )
     files = {trainer_export.ACCELERATE_FILE: yaml.safe_dump(accelerate_export.to_config(for_file), sort_keys=False)}
     deepspeed_file = None
     if BACKENDS[job.backend].uses_deepspeed_config:

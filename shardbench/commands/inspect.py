@@ -5,9 +5,9 @@ from pathlib import Path
 from shardbench.backends.limits import why_unsupported
 from shardbench.errors import UserError
 from shardbench.interop import importer
-from shardbench.interop.account import Account
+from shardbench.interop.imported_config import ImportedConfig
 from shardbench.planning import config_cases
-from shardbench.planning.layers import Layer, Origin
+from shardbench.planning.layers import Origin, SettingsLayer
 from shardbench.planning.resolve import resolve
 from shardbench.schema.job import ModelFacts
 from shardbench.schema.modes import Mode
@@ -22,10 +22,10 @@ _ANY_MODEL = ModelFacts(
 _ANY_WORLD_SIZE = 64 * 3 * 5 * 7
 
 
-def _why_it_cannot_run(account: Account, mode: Mode) -> str | None:
+def _why_it_cannot_run(imported: ImportedConfig, mode: Mode) -> str | None:
     """Make the job that `run --config` would, so that the two commands cannot disagree."""
-    draft = config_cases.from_account(account, account.path.name, Layer(Origin.SCENARIO, {"model": "any"}))
-    if account.total_batch and not draft.scenario.ranks:
+    draft = config_cases.from_imported(imported, imported.path.name, SettingsLayer(Origin.SCENARIO, {"model": "any"}))
+    if imported.total_batch and not draft.scenario.ranks:
         draft = draft.with_layer(Origin.COMMAND_LINE, {"batch_size": 1, "grad_accum": 1})
     try:
         return why_unsupported(resolve(draft, _ANY_MODEL, mode, draft.scenario.ranks or _ANY_WORLD_SIZE))
@@ -33,12 +33,12 @@ def _why_it_cannot_run(account: Account, mode: Mode) -> str | None:
         return str(error)
 
 
-def inspect(path: Path) -> Account:
-    account = importer.read(path)
-    if account.backend is None or account.errors:
-        return account
-    if reason := _why_it_cannot_run(account, "gpu"):
-        account.errors.append(reason)
-    elif reason := _why_it_cannot_run(account, "predicted"):
-        account.warn(f"It cannot be predicted: {reason}")
-    return account
+def inspect(path: Path) -> ImportedConfig:
+    imported = importer.read(path)
+    if imported.backend is None or imported.errors:
+        return imported
+    if reason := _why_it_cannot_run(imported, "gpu"):
+        imported.errors.append(reason)
+    elif reason := _why_it_cannot_run(imported, "predicted"):
+        imported.warn(f"It cannot be predicted: {reason}")
+    return imported

@@ -75,7 +75,7 @@ def run(
     with launcher_for(server) as launcher, display.running():
         import_plotting()
         jobs = preflight.make_jobs(launcher, drafts, asked_mode, Path(out), display)
-        display.notice(f"Scenario {entry.name} ({entry.origin}).")
+        display.notice(f"Scenario {entry.name} ({entry.source}).")
         folder = store.new_folder(Path(out), entry.name)
         repeats = repeats or jobs[0].mode_info.default_repeats
         record = recording.new_run(launcher, entry.name, drafts, jobs, repeats, folder.name)

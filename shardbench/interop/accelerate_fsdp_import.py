@@ -4,7 +4,7 @@ from typing import Any
 
 from shardbench.interop.accelerate_export import STRATEGIES
 from shardbench.interop.accelerate_values import choice, note_ignored_key
-from shardbench.interop.account import Account
+from shardbench.interop.imported_config import ImportedConfig
 
 _PREFETCH = ("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH")
 _WRAP_POLICIES = ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
@@ -29,29 +29,29 @@ def _key(name: str) -> str:
     return f"fsdp_config.fsdp_{name}"
 
 
-def _read_strategy(account: Account, block: dict[str, Any], version: int) -> None:
-    account.settings["stage"] = 3
+def _read_strategy(imported: ImportedConfig, block: dict[str, Any], version: int) -> None:
+    imported.settings["stage"] = 3
     used = "reshard_after_forward" if version == 2 else "sharding_strategy"
     ignored = "sharding_strategy" if version == 2 else "reshard_after_forward"
     if version == 2 and used in block:
         if isinstance(block[used], bool):
-            account.apply(_key(used), stage=3 if block[used] else 2)
+            imported.apply(_key(used), stage=3 if block[used] else 2)
         else:
-            account.reject(_key(used), "rejected", "FSDP2 takes true or false, and accelerate rejects anything else")
-    elif used in block and (name := choice(account, _key(used), block[used], STRATEGIES)):
+            imported.reject(_key(used), "rejected", "FSDP2 takes true or false, and accelerate rejects anything else")
+    elif used in block and (name := choice(imported, _key(used), block[used], STRATEGIES)):
         stage, is_hybrid = STRATEGIES[name]
         if is_hybrid:
-            account.apply(_key(used), stage=stage, shard_group="node")
+            imported.apply(_key(used), stage=stage, shard_group="node")
         else:
-            account.apply(_key(used), stage=stage)
+            imported.apply(_key(used), stage=stage)
     if ignored in block:
-        account.note(_key(ignored), "inert", f"FSDP{version} ignores it, and reads fsdp_{used}")
+        imported.note(_key(ignored), "inert", f"FSDP{version} ignores it, and reads fsdp_{used}")
         if used not in block and str(block[ignored]).upper() not in ("TRUE", "FULL_SHARD", "1"):
-            account.warn(f"FSDP{version} ignores fsdp_{ignored}, so the model stays fully sharded.", "stage")
+            imported.warn(f"FSDP{version} ignores fsdp_{ignored}, so the model stays fully sharded.", "stage")
 
 
-def _read_wrap_policy(account: Account, block: dict[str, Any]) -> None:
-    policy = choice(account, _key("auto_wrap_policy"), block.get("auto_wrap_policy", "NO_WRAP"), _WRAP_POLICIES)
+def _read_wrap_policy(imported: ImportedConfig, block: dict[str, Any]) -> None:
+    policy = choice(imported, _key("auto_wrap_policy"), block.get("auto_wrap_policy", "NO_WRAP"), _WRAP_POLICIES)
     if policy is None:
         return
     wrap: Any = "root"
@@ -59,82 +59,82 @@ def _read_wrap_policy(account: Account, block: dict[str, Any]) -> None:
         wrap = "block"
         if classes := block.get("transformer_layer_cls_to_wrap"):
             names = classes if isinstance(classes, list) else str(classes).split(",")
-            account.settings["block_class"] = [str(name).strip() for name in names]
-            account.note(_key("transformer_layer_cls_to_wrap"), "applied", "the model must have these classes")
+            imported.settings["block_class"] = [str(name).strip() for name in names]
+            imported.note(_key("transformer_layer_cls_to_wrap"), "applied", "the model must have these classes")
     elif policy == "SIZE_BASED_WRAP":
         wrap = block.get("min_num_params", 10**8)
         if "min_num_params" in block:
-            account.apply(_key("min_num_params"), wrap=wrap)
+            imported.apply(_key("min_num_params"), wrap=wrap)
     else:
-        account.warn("There is no wrap policy, so the whole model is one unit, and is gathered all at once.", "wrap")
-    account.settings["wrap"] = wrap
+        imported.warn("There is no wrap policy, so the whole model is one unit, and is gathered all at once.", "wrap")
+    imported.settings["wrap"] = wrap
     if "auto_wrap_policy" in block:
-        account.apply(_key("auto_wrap_policy"), wrap=wrap)
+        imported.apply(_key("auto_wrap_policy"), wrap=wrap)
     if wrap != "block" and block.get("activation_checkpointing") is True:
-        account.warn("accelerate would checkpoint by the wrap policy; here each block is checkpointed.", "wrap")
+        imported.warn("accelerate would checkpoint by the wrap policy; here each block is checkpointed.", "wrap")
 
 
-def _read_loading(account: Account, block: dict[str, Any]) -> None:
+def _read_loading(imported: ImportedConfig, block: dict[str, Any]) -> None:
     # `accelerate launch` turns this on unless the file says otherwise.
     loads_on_rank_0 = block.get("cpu_ram_efficient_loading", True)
     if "cpu_ram_efficient_loading" in block:
-        account.apply(_key("cpu_ram_efficient_loading"), init="rank0" if loads_on_rank_0 else "deferred")
+        imported.apply(_key("cpu_ram_efficient_loading"), init="rank0" if loads_on_rank_0 else "deferred")
     else:
-        account.defaults["init"] = "rank0"
+        imported.defaults["init"] = "rank0"
     if loads_on_rank_0 and block.get("sync_module_states") is False:
         detail = "accelerate launch refuses false while fsdp_cpu_ram_efficient_loading is true, which is its default"
-        account.reject(_key("sync_module_states"), "rejected", detail)
+        imported.reject(_key("sync_module_states"), "rejected", detail)
 
 
-def _read_fsdp1_options(account: Account, block: dict[str, Any]) -> None:
+def _read_fsdp1_options(imported: ImportedConfig, block: dict[str, Any]) -> None:
     # These are what `accelerate launch` chooses where the file is silent.
     options = {"backward_prefetch": "NO_PREFETCH", "use_orig_params": True}
     for name in ("backward_prefetch", *_FSDP1_SWITCHES):
         if name not in block:
             continue
-        account.note(_key(name), "applied", "passed to FSDP")
+        imported.note(_key(name), "applied", "passed to FSDP")
         if name == "backward_prefetch":
-            options[name] = choice(account, _key(name), block[name], _PREFETCH) or "NO_PREFETCH"
+            options[name] = choice(imported, _key(name), block[name], _PREFETCH) or "NO_PREFETCH"
         else:
             options[name] = block[name]
-    account.settings["fsdp"] = options
+    imported.settings["fsdp"] = options
     if "backward_prefetch_policy" in block and "backward_prefetch" not in block:
         warning = "fsdp_backward_prefetch_policy is ignored, so backward prefetches nothing."
-        account.warn(warning, "fsdp.backward_prefetch")
+        imported.warn(warning, "fsdp.backward_prefetch")
 
 
-def read(account: Account, written: dict[str, Any]) -> None:
+def read(imported: ImportedConfig, written: dict[str, Any]) -> None:
     # accelerate adds the prefix to a key that lacks it.
     block = {key.removeprefix("fsdp_"): value for key, value in written.items() if value is not None}
     for key in written:
         name = key.removeprefix("fsdp_")
         if name in _FSDP_KEYS:
-            account.note(_key(name), "inert", _FSDP_INERT.get(name, "not used with these settings"))
+            imported.note(_key(name), "inert", _FSDP_INERT.get(name, "not used with these settings"))
         else:
-            note_ignored_key(account, _key(name), f"fsdp_{name}", [f"fsdp_{known}" for known in _FSDP_KEYS])
+            note_ignored_key(imported, _key(name), f"fsdp_{name}", [f"fsdp_{known}" for known in _FSDP_KEYS])
     for name in _SWITCHES:
         if not isinstance(block.get(name, False), bool):
-            account.reject(_key(name), "rejected", "it must be true or false")
+            imported.reject(_key(name), "rejected", "it must be true or false")
             del block[name]
     version = 2 if block.get("version") == 2 else 1
-    account.backend = "fsdp2" if version == 2 else "fsdp"
+    imported.backend = "fsdp2" if version == 2 else "fsdp"
     if "version" in block:
-        account.note(_key("version"), "applied", f"backend {account.backend}")
-    _read_strategy(account, block, version)
-    _read_wrap_policy(account, block)
-    _read_loading(account, block)
+        imported.note(_key("version"), "applied", f"backend {imported.backend}")
+    _read_strategy(imported, block, version)
+    _read_wrap_policy(imported, block)
+    _read_loading(imported, block)
     if version == 1:
-        _read_fsdp1_options(account, block)
+        _read_fsdp1_options(imported, block)
     if "offload_params" in block:
-        account.apply(_key("offload_params"), offload="all" if block["offload_params"] else "none")
+        imported.apply(_key("offload_params"), offload="all" if block["offload_params"] else "none")
     if block.get("activation_checkpointing"):
-        account.apply(_key("activation_checkpointing"), activation_checkpointing=True)
+        imported.apply(_key("activation_checkpointing"), activation_checkpointing=True)
     elif "activation_checkpointing" in block:
         detail = "false turns off only accelerate's own wrapper, and the model may still checkpoint"
-        account.note(_key("activation_checkpointing"), "inert", detail)
+        imported.note(_key("activation_checkpointing"), "inert", detail)
     for name in ("ignored_modules", "activation_checkpointing_offload"):
         if block.get(name):
-            account.reject(_key(name), "no equivalent", "it changes memory in a way that shardbench cannot reproduce")
+            imported.reject(_key(name), "no equivalent", "it changes memory in a way that shardbench cannot reproduce")
     for key in written:
-        if not key.startswith("fsdp_") and _key(key) in account.keys:
-            account.keys[f"fsdp_config.{key}"] = account.keys.pop(_key(key))
+        if not key.startswith("fsdp_") and _key(key) in imported.keys:
+            imported.keys[f"fsdp_config.{key}"] = imported.keys.pop(_key(key))

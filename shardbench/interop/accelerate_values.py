@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardbench.errors import closest
-from shardbench.interop.account import Account
+from shardbench.interop.imported_config import ImportedConfig
 
 
-def choice(account: Account, key: str, value: Any, choices: Iterable[str]) -> str | None:
+def choice(imported: ImportedConfig, key: str, value: Any, choices: Iterable[str]) -> str | None:
     """One of accelerate's names, in any letter case or by its number. Anything else is rejected."""
     names = list(choices)
     word = str(value)
@@ -20,21 +20,21 @@ def choice(account: Account, key: str, value: Any, choices: Iterable[str]) -> st
         if name.lower() == word.lower():
             return name
     if likely := closest(word, map(str.lower, names)):
-        account.reject(key, "misspelt", f"accelerate has no '{value}'; the likely spelling is {likely}")
+        imported.reject(key, "misspelt", f"accelerate has no '{value}'; the likely spelling is {likely}")
     else:
-        account.reject(key, "no equivalent", f"'{value}' cannot be run here; choose from {', '.join(names)}")
+        imported.reject(key, "no equivalent", f"'{value}' cannot be run here; choose from {', '.join(names)}")
     return None
 
 
-def note_ignored_key(account: Account, key: str, name: str, known: Iterable[str]) -> None:
+def note_ignored_key(imported: ImportedConfig, key: str, name: str, known: Iterable[str]) -> None:
     if likely := closest(name, known):
-        account.note(key, "misspelt", f"accelerate ignores it; the likely spelling is {likely}")
+        imported.note(key, "misspelt", f"accelerate ignores it; the likely spelling is {likely}")
     else:
-        account.note(key, "inert", "accelerate ignores it")
+        imported.note(key, "inert", "accelerate ignores it")
 
 
-def reject_unknown_key(account: Account, key: str, name: str, known: Iterable[str]) -> None:
+def reject_unknown_key(imported: ImportedConfig, key: str, name: str, known: Iterable[str]) -> None:
     if likely := closest(name, known):
-        account.reject(key, "misspelt", f"accelerate rejects it; the likely spelling is {likely}")
+        imported.reject(key, "misspelt", f"accelerate rejects it; the likely spelling is {likely}")
     else:
-        account.reject(key, "removed", "accelerate rejects it")
+        imported.reject(key, "removed", "accelerate rejects it")

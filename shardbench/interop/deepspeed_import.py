@@ -5,8 +5,8 @@ from typing import Any
 from shardbench.documents import flatten, unflatten
 from shardbench.errors import UserError, closest
 from shardbench.interop import deepspeed_export, deepspeed_schema
-from shardbench.interop.account import Account, Outcome
 from shardbench.interop.deepspeed_tuning import ZERO
+from shardbench.interop.imported_config import ImportedConfig, Outcome
 from shardbench.units import join
 
 _TOTAL = "train_batch_size"
@@ -66,7 +66,7 @@ _OLD_SPELLINGS = {
 }
 OFFLOAD_DEVICE_KEYS = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
 # DeepSpeed reads these blocks only if they have a type.
-UNTYPED_BLOCKS = ("optimizer", "scheduler")
+BLOCKS_NEEDING_A_TYPE = ("optimizer", "scheduler")
 # The keys that become scenario keys, so that the command line can override them.
 _AS_SETTINGS = (
     deepspeed_export.PLAIN_KEYS
@@ -80,66 +80,66 @@ def optimizer_name(optimizer_key: str, raw_keys: dict[str, Any]) -> str:
     return str(flatten(raw_keys).get("optimizer.type", optimizer_key)).lower().removesuffix("w")
 
 
-def _unknown_in_strict_block(account: Account, key: str) -> bool:
+def _unknown_in_strict_block(imported: ImportedConfig, key: str) -> bool:
     for block, known in sorted(deepspeed_schema.installed().strict_blocks.items(), reverse=True):
         if key.startswith(f"{block}."):
             name = key.removeprefix(f"{block}.").partition(".")[0]
             if name not in known:
                 match = closest(name, known)
                 if match:
-                    account.reject(key, "misspelt", f"DeepSpeed rejects it; the likely spelling is {match}")
+                    imported.reject(key, "misspelt", f"DeepSpeed rejects it; the likely spelling is {match}")
                 else:
-                    account.reject(key, "removed", "the installed DeepSpeed has no such key, and rejects it")
+                    imported.reject(key, "removed", "the installed DeepSpeed has no such key, and rejects it")
             return name not in known
     return False
 
 
-def _screen(account: Account, flat: dict[str, Any], key: str, value: Any) -> bool:
+def _is_passed_on(imported: ImportedConfig, flat: dict[str, Any], key: str, value: Any) -> bool:
     """Whether the key goes on to DeepSpeed. If not, its outcome is noted."""
     top, _, rest = key.partition(".")
-    stage = flat.get(f"{ZERO}.stage", 0) if account.stage_override is None else account.stage_override
+    stage = flat.get(f"{ZERO}.stage", 0) if imported.stage_override is None else imported.stage_override
     schema = deepspeed_schema.installed()
     if top in schema.removed or key in schema.removed:
-        account.reject(key, "removed", "the installed DeepSpeed no longer has this, and rejects it")
-    elif _unknown_in_strict_block(account, key):
+        imported.reject(key, "removed", "the installed DeepSpeed no longer has this, and rejects it")
+    elif _unknown_in_strict_block(imported, key):
         pass
     elif top in _BLOCKS and not rest and value not in ({}, None):
-        account.reject(key, "rejected", "it must be a block of keys")
-    elif top in UNTYPED_BLOCKS and rest and flat.get(f"{top}.type") in (None, "auto"):
-        account.note(key, "inert", f"DeepSpeed ignores a {top} block that has no type")
-        account.warn(f"The {top} block has no type, so DeepSpeed ignores all of it.")
+        imported.reject(key, "rejected", "it must be a block of keys")
+    elif top in BLOCKS_NEEDING_A_TYPE and rest and flat.get(f"{top}.type") in (None, "auto"):
+        imported.note(key, "inert", f"DeepSpeed ignores a {top} block that has no type")
+        imported.warn(f"The {top} block has no type, so DeepSpeed ignores all of it.")
     elif top in _INERT:
-        account.note(key, "inert", _INERT[top])
+        imported.note(key, "inert", _INERT[top])
     elif top in _REPORTERS:
-        account.note(key, "no equivalent", "not used, as it reports to a path or a service")
+        imported.note(key, "no equivalent", "not used, as it reports to a path or a service")
     elif top in _OUTSIDE_THE_STEP:
-        account.note(key, "inert", "plays no part in a training step here")
+        imported.note(key, "inert", "plays no part in a training step here")
     elif top in _OTHER_LAYOUTS or top == "sequence_parallel_size":
         reason = "shardbench measures data parallelism only"
         if rest == _OTHER_LAYOUTS.get(top, "") and isinstance(value, int) and value > 1:
-            account.reject(key, "no equivalent", reason)
+            imported.reject(key, "no equivalent", reason)
         else:
-            account.note(key, "no equivalent", reason)
+            imported.note(key, "no equivalent", reason)
     elif top not in PASSED_KEYS:
         match = closest(top, TOP_LEVEL_KEYS)
         hint = f"; the likely spelling is {match}" if match else ""
-        account.note(key, "misspelt" if match else "inert", f"DeepSpeed ignores it{hint}")
+        imported.note(key, "misspelt" if match else "inert", f"DeepSpeed ignores it{hint}")
     elif key.endswith("nvme_path"):
-        account.note(key, "inert", "a file's paths are never used; for NVMe offload, give --set nvme_path=DIR")
+        imported.note(key, "inert", "a file's paths are never used; for NVMe offload, give --set nvme_path=DIR")
     elif isinstance(stage, int) and stage < 3 and rest.startswith(("offload_param", "stage3_")):
-        account.note(key, "inert", f"valid only at stage 3, and the stage is {stage}")
+        imported.note(key, "inert", f"valid only at stage 3, and the stage is {stage}")
     elif stage == 0 and rest.startswith("offload_optimizer"):
-        account.note(key, "inert", "valid only from stage 1")
+        imported.note(key, "inert", "valid only from stage 1")
     elif value in ({}, None):
-        account.note(key, "inert", "empty")
+        imported.note(key, "inert", "empty")
     elif value == "auto" and key not in deepspeed_export.AUTO_KEYS:
-        account.note(key, "resolved", "left to the scenario, or to DeepSpeed's default")
+        imported.note(key, "resolved", "left to the scenario, or to DeepSpeed's default")
     else:
         return True
     return False
 
 
-def _canonical(account: Account, key: str, value: Any) -> Any:
+def _canonical(imported: ImportedConfig, key: str, value: Any) -> Any:
     schema = deepspeed_schema.installed()
     choices = {"optimizer.type": schema.optimizers, "scheduler.type": schema.schedulers}
     choices |= {device: {"none", "cpu", "nvme"} for device in OFFLOAD_DEVICE_KEYS}
@@ -155,58 +155,58 @@ def _canonical(account: Account, key: str, value: Any) -> Any:
         if likely is not None and abs(len(likely) - len(word)) < 3:
             outcome = "misspelt"
             hint = f"the likely spelling is {likely}"
-        account.reject(key, outcome, f"the installed DeepSpeed has no '{value}'; {hint}")
+        imported.reject(key, outcome, f"the installed DeepSpeed has no '{value}'; {hint}")
     # Optimizers' names are read in any letter case.
     return {"adam": "Adam", "adamw": "AdamW"}.get(match or "", match or value)
 
 
-def _read_batch(account: Account, total: Any) -> None:
-    micro, accumulation = (account.settings.get(key) for key in ("batch_size", "grad_accum"))
+def _read_batch(imported: ImportedConfig, total: Any) -> None:
+    micro, accumulation = (imported.settings.get(key) for key in ("batch_size", "grad_accum"))
     if total in (None, "auto"):
         return
     if not all(type(number) is int and number > 0 for number in (total, micro or 1, accumulation or 1)):
-        account.reject(_TOTAL, "rejected", "the batch sizes must be positive whole numbers")
+        imported.reject(_TOTAL, "rejected", "the batch sizes must be positive whole numbers")
     elif micro and accumulation and total % (micro * accumulation):
-        account.reject(
+        imported.reject(
             _TOTAL, "rejected", f"{total} is no multiple of {micro} x {accumulation}, so DeepSpeed rejects it"
         )
     elif micro and accumulation:
-        account.apply(_TOTAL, ranks=total // (micro * accumulation))
+        imported.apply(_TOTAL, ranks=total // (micro * accumulation))
     else:
-        account.total_batch = total
-        account.note(_TOTAL, "resolved", f"decides {'grad_accum' if micro else 'batch_size'} once the ranks are known")
+        imported.total_batch = total
+        imported.note(_TOTAL, "resolved", f"decides {'grad_accum' if micro else 'batch_size'} once the ranks are known")
 
 
-def _warn(account: Account, flat: dict[str, Any]) -> None:
+def _warn(imported: ImportedConfig, flat: dict[str, Any]) -> None:
     def is_inert(key: str) -> bool:
-        return any(name.startswith(key) and outcome == "inert" for name, (outcome, _) in account.keys.items())
+        return any(name.startswith(key) and outcome == "inert" for name, (outcome, _) in imported.keys.items())
 
     if is_inert(OFFLOAD_DEVICE_KEYS[1]) and str(flat.get(OFFLOAD_DEVICE_KEYS[1])).lower() != "none":
-        account.warn("Parameter offload does nothing below stage 3: the parameters stay on the GPU.", "offload")
+        imported.warn("Parameter offload does nothing below stage 3: the parameters stay on the GPU.", "offload")
     if is_inert("activation_checkpointing"):
-        account.warn(
+        imported.warn(
             "The activation_checkpointing block does not turn checkpointing on for a transformers model. "
             "Turn it on in the model, here with --set activation_checkpointing=true.",
             "activation_checkpointing",
         )
     if "gradient_clipping" not in flat:
-        account.warn(
+        imported.warn(
             "gradient_clipping is not set, so DeepSpeed clips at 1.0, which a plain loop does not.", "grad_clip"
         )
-    if account.settings.get("stage") and f"{ZERO}.reduce_bucket_size" not in flat:
-        account.warn(
+    if imported.settings.get("stage") and f"{ZERO}.reduce_bucket_size" not in flat:
+        imported.warn(
             "reduce_bucket_size is not set, so it is 5e8 elements (1 GB in 16 bits) for any model.",
             f"deepspeed.{ZERO}.reduce_bucket_size",
         )
     if "optimizer.type" in flat:
         warning = "An optimizer that a script passes to deepspeed.initialize overrides this file's"
-        if account.settings.get("offload") in ("optimizer", "all", "nvme"):
+        if imported.settings.get("offload") in ("optimizer", "all", "nvme"):
             warning += ", and with offload DeepSpeed refuses a torch one"
-        account.warn(f"{warning}.", "optimizer")
+        imported.warn(f"{warning}.", "optimizer")
     if unchecked := deepspeed_schema.installed().unreadable:
-        account.warn(f"This DeepSpeed release keeps {join(unchecked)} elsewhere, so those keys are not checked.")
+        imported.warn(f"This DeepSpeed release keeps {join(unchecked)} elsewhere, so those keys are not checked.")
     if isinstance(power := flat.get("fp16.initial_scale_power"), int) and power > 20:
-        account.warn(f"In fp16, a loss scale of 2^{power} overflows and skips the first steps.", "precision")
+        imported.warn(f"In fp16, a loss scale of 2^{power} overflows and skips the first steps.", "precision")
 
 
 def _default_precision(kept: dict[str, Any]) -> dict[str, str]:
@@ -218,7 +218,7 @@ def _default_precision(kept: dict[str, Any]) -> dict[str, str]:
     return {"precision": "fp16"} if bf16 is False else {}
 
 
-def _passed_keys(account: Account, flat: dict[str, Any]) -> dict[str, Any]:
+def _passed_keys(imported: ImportedConfig, flat: dict[str, Any]) -> dict[str, Any]:
     """Account for every key, and return those that go on to DeepSpeed, in today's spelling."""
     kept: dict[str, Any] = {}
     for written, value in flat.items():
@@ -226,17 +226,17 @@ def _passed_keys(account: Account, flat: dict[str, Any]) -> dict[str, Any]:
         if key in _OLD_SPELLINGS:
             key = _OLD_SPELLINGS[key]
             value = "cpu" if value is True else "none"
-        if _screen(account, flat, key, value):
+        if _is_passed_on(imported, flat, key, value):
             if value == "auto":
-                account.note(key, "resolved", "as transformers would")
+                imported.note(key, "resolved", "as transformers would")
             else:
-                account.note(key, "applied", "passed to DeepSpeed")
-            kept[key] = _canonical(account, key, value)
-        account.keys[written] = account.keys.pop(key)
+                imported.note(key, "applied", "passed to DeepSpeed")
+            kept[key] = _canonical(imported, key, value)
+        imported.keys[written] = imported.keys.pop(key)
     return kept
 
 
-def _raw_keys(account: Account, kept: dict[str, Any]) -> dict[str, Any]:
+def _raw_keys(imported: ImportedConfig, kept: dict[str, Any]) -> dict[str, Any]:
     """What no scenario key describes."""
     raw = {}
     for key, value in kept.items():
@@ -244,30 +244,30 @@ def _raw_keys(account: Account, kept: dict[str, Any]) -> dict[str, Any]:
         if name is None:
             raw[key] = value
             continue
-        if name in account.settings and key in account.with_outcome("applied"):
-            account.apply(key, **{name: account.settings[name]})
+        if name in imported.settings and key in imported.with_outcome("applied"):
+            imported.apply(key, **{name: imported.settings[name]})
         if name == "learning_rate":
             # The optimizer block needs its rate, which then follows the scenario key.
             raw[key] = "auto"
-    implied_devices = deepspeed_export.offload_devices(account.settings.get("offload", "none"))
+    implied_devices = deepspeed_export.offload_devices(imported.settings.get("offload", "none"))
     for key, implied in zip(OFFLOAD_DEVICE_KEYS, implied_devices, strict=True):
         if kept.get(key, "none") != implied:
             raw[key] = kept.get(key, "none")
     return unflatten(raw)
 
 
-def read(account: Account, config: dict[str, Any]) -> None:
-    account.backend = "ds"
+def read(imported: ImportedConfig, config: dict[str, Any]) -> None:
+    imported.backend = "ds"
     flat = flatten(config)
-    kept = _passed_keys(account, flat)
+    kept = _passed_keys(imported, flat)
     stage = {} if flat.get(f"{ZERO}.stage") == "auto" else {f"{ZERO}.stage": 0}
     try:
-        account.settings |= deepspeed_export.to_settings(unflatten(stage | kept))
+        imported.settings |= deepspeed_export.to_settings(unflatten(stage | kept))
     except UserError as error:
-        account.errors.append(str(error))
+        imported.errors.append(str(error))
     defaults = {"grad_clip": 1.0} | _default_precision(kept)
-    account.defaults |= {key: value for key, value in defaults.items() if key not in account.settings}
-    _read_batch(account, kept.pop(_TOTAL, None))
-    if raw := _raw_keys(account, kept):
-        account.settings["deepspeed"] = raw
-    _warn(account, flat)
+    imported.defaults |= {key: value for key, value in defaults.items() if key not in imported.settings}
+    _read_batch(imported, kept.pop(_TOTAL, None))
+    if raw := _raw_keys(imported, kept):
+        imported.settings["deepspeed"] = raw
+    _warn(imported, flat)

@@ -10,8 +10,8 @@ from shardbench.documents import merge, nest, read_mapping, unflatten
 from shardbench.errors import UserError, closest
 from shardbench.interop import accelerate_import, deepspeed_import
 from shardbench.interop.accelerate_values import note_ignored_key
-from shardbench.interop.account import Account, normalise
 from shardbench.interop.deepspeed_tuning import ZERO
+from shardbench.interop.imported_config import ImportedConfig, normalise
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
 from shardbench.schema.values import as_list
@@ -37,23 +37,23 @@ _FILE = "deepspeed_config_file"
 _LEAF_CLASSES = "deepspeed_moe_layer_cls_names"
 
 
-def _find_target(account: Account, name: str) -> Path | None:
+def _find_target(imported: ImportedConfig, name: str) -> Path | None:
     # accelerate looks in the working directory; people expect the YAML's folder.
-    tried = list(dict.fromkeys(Path(os.path.abspath(folder / name)) for folder in (Path(), account.path.parent)))  # noqa: PTH100
+    tried = list(dict.fromkeys(Path(os.path.abspath(folder / name)) for folder in (Path(), imported.path.parent)))  # noqa: PTH100
     if found := next((path for path in tried if os.path.isfile(path)), None):  # noqa: PTH113
         if found != tried[0]:
-            account.warn(f"{_FILE} was found beside the YAML, but accelerate looks in the working directory only.")
+            imported.warn(f"{_FILE} was found beside the YAML, but accelerate looks in the working directory only.")
         return found
-    account.is_incomplete = True
-    account.reject(
+    imported.is_incomplete = True
+    imported.reject(
         f"deepspeed_config.{_FILE}", "rejected", f"there is no such file; tried {' and '.join(map(str, tried))}"
     )
     return None
 
 
-def _read_deepspeed_keys(account: Account, block: Mapping[str, Any], precision: Any) -> Account:
+def _read_deepspeed_keys(imported: ImportedConfig, block: Mapping[str, Any], precision: Any) -> ImportedConfig:
     """Read the DeepSpeed config that an accelerate file names, or that its own keys stand for."""
-    inner = Account(account.path, "DeepSpeed", stage_override=account.stage_override)
+    inner = ImportedConfig(imported.path, "DeepSpeed", stage_override=imported.stage_override)
     inline = {name: value for name, value in block.items() if name in _INLINE}
     if block.get(_FILE) in (None, "none"):
         # These are accelerate's defaults, which differ from DeepSpeed's.
@@ -61,61 +61,61 @@ def _read_deepspeed_keys(account: Account, block: Mapping[str, Any], precision: 
         deepspeed_import.read(inner, unflatten(config | {_INLINE[name]: value for name, value in inline.items()}))
         for name in inline:
             if _INLINE[name] in inner.keys:
-                account.keys[f"deepspeed_config.{name}"] = inner.keys[_INLINE[name]]
+                imported.keys[f"deepspeed_config.{name}"] = inner.keys[_INLINE[name]]
         return inner
-    if file := _find_target(account, str(block[_FILE])):
-        account.note(f"deepspeed_config.{_FILE}", "applied", str(file))
+    if file := _find_target(imported, str(block[_FILE])):
+        imported.note(f"deepspeed_config.{_FILE}", "applied", str(file))
         deepspeed_import.read(inner, normalise(read_mapping(file)))
-        account.keys |= {f"{file.name}: {key}": outcome for key, outcome in inner.keys.items()}
+        imported.keys |= {f"{file.name}: {key}": outcome for key, outcome in inner.keys.items()}
     if clashing := [*inline, *(["mixed_precision"] if precision is not None else [])]:
-        account.warn(f"accelerate refuses {', '.join(clashing)} beside {_FILE}. Here the file's values win.")
+        imported.warn(f"accelerate refuses {', '.join(clashing)} beside {_FILE}. Here the file's values win.")
     return inner
 
 
-def _read_leaf_classes(account: Account, key: str, names: Any) -> None:
+def _read_leaf_classes(imported: ImportedConfig, key: str, names: Any) -> None:
     classes = as_list(names)
     if not isinstance(classes, list) or not classes:
-        account.note(key, "inert", "empty")
-    elif 3 not in (account.settings.get("stage", 3), account.stage_override):
-        account.note(key, "inert", "leaf modules matter only at stage 3")
+        imported.note(key, "inert", "empty")
+    elif 3 not in (imported.settings.get("stage", 3), imported.stage_override):
+        imported.note(key, "inert", "leaf modules matter only at stage 3")
     else:
         leaf_module = nest(f"deepspeed.{ZERO}.leaf_module.classes", [str(name) for name in classes])
-        account.settings = merge(account.settings, leaf_module)
-        account.note(key, "applied", "ZeRO-3 gathers each module of these classes as a whole")
+        imported.settings = merge(imported.settings, leaf_module)
+        imported.note(key, "applied", "ZeRO-3 gathers each module of these classes as a whole")
 
 
-def _read_deepspeed_block(account: Account, block: Mapping[str, Any], precision: Any) -> None:
-    inner = _read_deepspeed_keys(account, block, precision)
-    ranks = account.settings.get("ranks", inner.settings.get("ranks"))
+def _read_deepspeed_block(imported: ImportedConfig, block: Mapping[str, Any], precision: Any) -> None:
+    inner = _read_deepspeed_keys(imported, block, precision)
+    ranks = imported.settings.get("ranks", inner.settings.get("ranks"))
     if ranks != inner.settings.get("ranks", ranks):
-        account.errors.append(
+        imported.errors.append(
             f"train_batch_size needs {inner.settings['ranks']} processes, but num_processes is {ranks}."
         )
-    account.settings |= inner.settings
-    account.defaults |= {key: value for key, value in inner.defaults.items() if key not in account.settings}
-    account.total_batch = inner.total_batch
-    account.warnings |= inner.warnings
-    account.errors += inner.errors
+    imported.settings |= inner.settings
+    imported.defaults |= {key: value for key, value in inner.defaults.items() if key not in imported.settings}
+    imported.total_batch = inner.total_batch
+    imported.warnings |= inner.warnings
+    imported.errors += inner.errors
     for name, value in block.items():
         key = f"deepspeed_config.{name}"
         if name == "zero3_init_flag":
-            account.apply(key, init="deferred" if value is True else "eager")
+            imported.apply(key, init="deferred" if value is True else "eager")
         elif name == _LEAF_CLASSES:
-            _read_leaf_classes(account, key, value)
+            _read_leaf_classes(imported, key, value)
         elif name in _LAUNCHER_KEYS:
-            account.note(key, "inert", "only for accelerate's launcher")
+            imported.note(key, "inert", "only for accelerate's launcher")
         elif name in _INLINE and block.get(_FILE) not in (None, "none"):
-            account.note(key, "inert", "the DeepSpeed file decides")
+            imported.note(key, "inert", "the DeepSpeed file decides")
         elif name not in (*_INLINE, _FILE):
             known = [*_INLINE, *_LAUNCHER_KEYS, _FILE, _LEAF_CLASSES, "zero3_init_flag"]
-            note_ignored_key(account, key, name, known)
+            note_ignored_key(imported, key, name, known)
 
 
 def _resembles(config: Mapping[str, Any], known: set[str]) -> int:
     return sum(key in known or closest(key, known) is not None for key in list(config)[:50])
 
 
-def read(path: Path, stage_override: int | None = None) -> Account:
+def read(path: Path, stage_override: int | None = None) -> ImportedConfig:
     config = normalise(read_mapping(path))
     as_accelerate, as_deepspeed = (
         _resembles(config, module.TOP_LEVEL_KEYS) for module in (accelerate_import, deepspeed_import)
@@ -124,21 +124,21 @@ def read(path: Path, stage_override: int | None = None) -> Account:
         raise UserError(
             f"{path} is neither a DeepSpeed nor an accelerate config. A scenario goes to `shardbench run FILE`."
         )
-    account = Account(
+    imported = ImportedConfig(
         path, "accelerate" if as_accelerate > as_deepspeed else "DeepSpeed", stage_override=stage_override
     )
-    if account.library == "DeepSpeed":
-        deepspeed_import.read(account, config)
+    if imported.library == "DeepSpeed":
+        deepspeed_import.read(imported, config)
     else:
-        accelerate_import.read(account, config)
-        if account.backend and BACKENDS[account.backend].uses_deepspeed_config:
+        accelerate_import.read(imported, config)
+        if imported.backend and BACKENDS[imported.backend].uses_deepspeed_config:
             block = accelerate_import.block_of(config, "deepspeed_config")
-            _read_deepspeed_block(account, block, config.get("mixed_precision"))
+            _read_deepspeed_block(imported, block, config.get("mixed_precision"))
     try:
-        validate(Scenario, {"model": "any"} | account.settings)
+        validate(Scenario, {"model": "any"} | imported.settings)
     except UserError as error:
-        account.errors.append(str(error))
-        for key, (outcome, detail) in account.keys.items():
+        imported.errors.append(str(error))
+        for key, (outcome, detail) in imported.keys.items():
             if outcome == "applied" and f"{detail.partition('=')[0]} cannot be" in str(error):
-                account.note(key, "rejected", detail)
-    return account
+                imported.note(key, "rejected", detail)
+    return imported

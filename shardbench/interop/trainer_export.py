@@ -54,7 +54,7 @@ def deepspeed_config(job: Job, for_trainer: bool = False) -> dict[str, Any]:
     return config
 
 
-def accelerate_checkpoints(job: Job) -> bool:
+def accelerate_does_recomputation(job: Job) -> bool:
     """accelerate's own wrapper follows the wrap policy, so it matches the measured case only when that is by block."""
     return job.activation_checkpointing and BACKENDS[job.backend].has_wrap_policy and job.wrap == "block"
 
@@ -89,7 +89,7 @@ def _trainer_flags(job: Job) -> dict[str, Any]:
     # DeepSpeed has pure bf16 as a form of its bf16 mode. Elsewhere the flag would add fp32 master weights.
     if job.precision in ("bf16", "fp16") or (job.precision == "pure-bf16" and backend.uses_deepspeed_config):
         flags[f"--{job.precision.removeprefix('pure-')}"] = "true"
-    if job.activation_checkpointing and not accelerate_checkpoints(job):
+    if job.activation_checkpointing and not accelerate_does_recomputation(job):
         flags["--gradient_checkpointing"] = "true"
     return flags | _optimizer_flags(job)
 

@@ -129,9 +129,14 @@ class ForkServer:
         """The server outlives a launcher that is killed, so it is the one to clean up."""
         self._ask("remove_on_exit", folder=str(folder))
 
-    def spawn(self, task: str, arguments: Mapping[str, Any], log: Path, variables: Mapping[str, str]) -> int:
+    def spawn(self, function: str, arguments: Mapping[str, Any], log: Path, variables: Mapping[str, str]) -> int:
         return self._ask(
-            "spawn", task=task, arguments=arguments, log=str(log), variables=variables, directory=str(Path.cwd())
+            "spawn",
+            function=function,
+            arguments=arguments,
+            log=str(log),
+            variables=variables,
+            directory=str(Path.cwd()),
         )
 
     def exit_codes(self, pids: Iterable[int]) -> list[int | None]:
@@ -155,13 +160,13 @@ class ForkServer:
         for pid in pids:
             self._exit_codes.pop(pid, None)
 
-    def call(self, task: str, ranks: int = 1, timeout: float = math.inf, **arguments: Any) -> Any:
-        """Run a task of worker/queries.py in children, and return the first one's answer."""
+    def call(self, query: str, ranks: int = 1, timeout: float = math.inf, **arguments: Any) -> Any:
+        """Run a function of worker/queries.py in children, and return the first one's answer."""
         self._preload([])
         deadline = time.monotonic() + timeout
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         log = folder / "log"
-        arguments = {"task": task, "folder": str(folder), **arguments}
+        arguments = {"query": query, "folder": str(folder), **arguments}
         pids = [self.spawn("queries:main", arguments, log, loopback_variables(rank, ranks)) for rank in range(ranks)]
         while None in (codes := self.exit_codes(pids)) and not any(codes) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 2)

@@ -15,7 +15,7 @@ from shardbench.launcher.protocol import ClusterSize, Launcher
 from shardbench.schema.events import RankFiles
 from shardbench.schema.job import Job
 
-RANK_TASK = "rank:main"
+RANK_FUNCTION = "rank:main"
 
 
 def rank_arguments(job: Job, files: Sequence[RankFiles], rendezvous_folder: Path) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class LocalLauncher:
         for rank_files in files:
             # A rank that stands for many gets the share of the cores that it would have on a node of eight.
             variables = rank_variables(job, rank_files.rank, min(job.ranks, 8))
-            pids.append(self.server.spawn(RANK_TASK, arguments, rank_files.log.resolve(), variables))
+            pids.append(self.server.spawn(RANK_FUNCTION, arguments, rank_files.log.resolve(), variables))
         return LocalRanks(self.server, pids)
 
     def announce_result(self, folder: Path) -> None:

@@ -42,7 +42,7 @@ def status_of(case: Case, job: Job) -> tuple[Status, str | None]:
     if not metrics.completed(case):
         return "interrupted", "The run ended before this case finished."
     for launch in metrics.completed(case):
-        if fault := fairness.own_fault(job, launch):
+        if fault := fairness.why_invalid(job, launch):
             return "invalid", fault
     if job.gpu_memory and (fit := metrics.fit(case)) and fit.overflow_phase:
         return "oom_device", (

@@ -41,10 +41,12 @@ def _is_decided_elsewhere(draft: Draft, job: Job, key: str) -> bool:
 
 def _left_open(draft: Draft, job: Job) -> list[str]:
     by_source: dict[str, list[str]] = {}
-    keys = _DECISIVE_WITH_A_FILE if draft.account else _DECISIVE_KEYS
+    keys = _DECISIVE_WITH_A_FILE if draft.imported else _DECISIVE_KEYS
     for key in keys:
         origin = draft.origin(key)
-        is_chosen = origin in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH) or (origin and not draft.account)
+        is_chosen = origin in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH) or (
+            origin and not draft.imported
+        )
         if is_chosen or _is_decided_elsewhere(draft, job, key):
             continue
         source = origin.value if origin else "shardbench's defaults"
@@ -53,7 +55,7 @@ def _left_open(draft: Draft, job: Job) -> list[str]:
         by_source.setdefault(source, []).append(_setting(job, key))
     if not by_source:
         return []
-    if not draft.account:
+    if not draft.imported:
         [settings] = by_source.values()
         return [f"Assumed: {', '.join(settings)}. Change any with --set KEY=VALUE."]
     parts = [f"{join(settings)} from {source}" for source, settings in by_source.items()]
@@ -69,7 +71,7 @@ def _is_same_value(draft: Draft, key: str, written: Any) -> bool:
 
 def _overrides(draft: Draft, job: Job) -> list[str]:
     """With a config file there are three sources, so each value that lost to another is named."""
-    if draft.account is None:
+    if draft.imported is None:
         return []
     notes = []
     for layer in draft.layers:
@@ -100,10 +102,10 @@ def _gpu_notes(draft: Draft, job: Job) -> list[str]:
 
 def _warnings(draft: Draft) -> list[str]:
     """`inspect`'s warnings about the file, less those about a key that was then set elsewhere."""
-    if draft.account is None or draft.account.backend != draft.backend:
+    if draft.imported is None or draft.imported.backend != draft.backend:
         return []
     from_the_file = (None, Origin.LIBRARY, Origin.CONFIG_FILE)
-    return [text for text, key in draft.account.warnings.items() if key is None or draft.origin(key) in from_the_file]
+    return [text for text, key in draft.imported.warnings.items() if key is None or draft.origin(key) in from_the_file]
 
 
 def _raw_key_changes(draft: Draft, job: Job) -> list[str]:
@@ -123,13 +125,13 @@ def _raw_key_changes(draft: Draft, job: Job) -> list[str]:
 
 
 def _total_batch(draft: Draft, job: Job) -> list[str]:
-    if not (draft.account and draft.account.total_batch):
+    if not (draft.imported and draft.imported.total_batch):
         return []
-    source = f"The file's train_batch_size of {draft.account.total_batch}"
+    source = f"The file's train_batch_size of {draft.imported.total_batch}"
     if key := key_from_total_batch(draft):
         return [f"{source} gives {_setting(job, key)} on {plural(job.ranks, 'rank')}."]
     rows = job.batch_size * job.grad_accum * job.ranks
-    if rows == draft.account.total_batch:
+    if rows == draft.imported.total_batch:
         return []
     return [f"{source} is not kept: the batch_size and grad_accum that were given make {rows}."]
 

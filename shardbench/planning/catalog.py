@@ -14,7 +14,7 @@ SUFFIXES = (".yaml", ".yml")
 
 class Entry(NamedTuple):
     name: str
-    origin: str
+    source: str
     settings: dict[str, Any]
     is_builtin: bool = False
 
@@ -46,11 +46,13 @@ def is_builtin(file: Path) -> bool:
     return file.resolve().parent == builtin_directory().resolve()
 
 
-def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+def make_paths_absolute(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make a relative path to a model or a GPU file mean the same from any working directory."""
     if isinstance(cases := settings.get("cases"), dict):
         settings = settings | {
-            "cases": {name: anchor(own, folder) if isinstance(own, dict) else own for name, own in cases.items()}
+            "cases": {
+                name: make_paths_absolute(own, folder) if isinstance(own, dict) else own for name, own in cases.items()
+            }
         }
     if isinstance(gpu := settings.get("gpu"), str) and is_gpu_file(gpu) and "\0" not in gpu:
         settings = settings | {"gpu": str((folder / gpu).expanduser().absolute())}
@@ -64,8 +66,8 @@ def anchor(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _read(file: Path) -> Entry:
-    origin = "built in" if is_builtin(file) else f"from {file}"
-    return Entry(file.stem, origin, anchor(read_mapping(file), file.parent), is_builtin(file))
+    source = "built in" if is_builtin(file) else f"from {file}"
+    return Entry(file.stem, source, make_paths_absolute(read_mapping(file), file.parent), is_builtin(file))
 
 
 def find(scenario: str | os.PathLike[str]) -> Entry:
@@ -80,11 +82,11 @@ def find(scenario: str | os.PathLike[str]) -> Entry:
     if path.is_file():
         return _read(path)
     if (path / "config.json").is_file():
-        return Entry(path.resolve().name, "a model folder", anchor({"model": name}, Path()))
+        return Entry(path.resolve().name, "a model folder", make_paths_absolute({"model": name}, Path()))
     if name.lower() in files or name in files:
         return _read(files.get(name) or files[name.lower()])
     if re.fullmatch(r".+:\w+", name):
-        return Entry(name.rpartition(":")[2], "a function", anchor({"model": name}, Path()))
+        return Entry(name.rpartition(":")[2], "a function", make_paths_absolute({"model": name}, Path()))
     if path.is_dir():
         raise UserError(f"The folder {name} has no config.json. Give a folder that save_pretrained wrote.")
     if path.suffix.lower() in (*SUFFIXES, ".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):

@@ -15,7 +15,7 @@ from shardbench.hardware import gpus
 from shardbench.interop.deepspeed_import import TOP_LEVEL_KEYS
 from shardbench.planning import catalog, config_cases
 from shardbench.planning.draft import Draft
-from shardbench.planning.layers import Layer, Origin, combine
+from shardbench.planning.layers import Origin, SettingsLayer, combine
 from shardbench.redact import PLACEHOLDER, redact
 from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
@@ -24,13 +24,13 @@ MAX_CASES = 1000
 _RUN_OPTIONS = ("mode", "repeats", "timeout", "out")
 
 
-def _named_cases(entry: catalog.Entry, base: Layer) -> list[Draft]:
+def _named_cases(entry: catalog.Entry, base: SettingsLayer) -> list[Draft]:
     cases = entry.settings.get("cases")
     if cases is None:
         return [Draft("", "", (base,))]
     if not isinstance(cases, dict) or not cases or not all(isinstance(own, dict) for own in cases.values()):
         raise UserError("cases must map each case's name to its own settings, such as 'one unit: {wrap: root}'.")
-    return [Draft(name, "", (base, Layer(base.origin, own, is_case=True))) for name, own in cases.items()]
+    return [Draft(name, "", (base, SettingsLayer(base.origin, own, is_case=True))) for name, own in cases.items()]
 
 
 def _combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -111,10 +111,10 @@ def expand(
     """Later sources win: the scenario, then a named case or a config file, then the command line."""
     if not isinstance(vary, Mapping | None):
         raise UserError("vary maps each key to its values, such as {'stage': [1, 3]}.")
-    settings = catalog.anchor(plain(dict(settings), "the settings"), Path())
+    settings = catalog.make_paths_absolute(plain(dict(settings), "the settings"), Path())
     vary = plain(dict(vary or {}), "vary")
     origin = Origin.BUILT_IN if entry.is_builtin else Origin.SCENARIO
-    base = Layer(origin, {key: value for key, value in entry.settings.items() if key != "cases"})
+    base = SettingsLayer(origin, {key: value for key, value in entry.settings.items() if key != "cases"})
     combinations = _combinations(vary)
     for varied in combinations:
         _refuse_conflicts(settings, varied)
@@ -135,7 +135,7 @@ def expand(
 
     drafts: dict[str, Draft] = {}
     for varied in combinations:
-        command_line = merge(settings, catalog.anchor(unflatten(varied), Path()))
+        command_line = merge(settings, catalog.make_paths_absolute(unflatten(varied), Path()))
         for case in cases_at(_stage_in(command_line)):
             draft = case.with_layer(Origin.COMMAND_LINE, command_line)
             _check(draft)

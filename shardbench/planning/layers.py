@@ -19,7 +19,7 @@ class Origin(Enum):
     SEARCH = "fit's search"
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     origin: Origin
     settings: Mapping[str, Any]
     # Whether it is one of a scenario's named cases.
@@ -43,14 +43,14 @@ def _override(settings: Mapping[str, Any], update: Mapping[str, Any]) -> dict[st
     return merge({key: value for key, value in settings.items() if key not in dropped}, update)
 
 
-def combine(layers: Sequence[Layer]) -> dict[str, Any]:
+def combine(layers: Sequence[SettingsLayer]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for layer in layers:
         settings = _override(settings, layer.settings)
     return settings
 
 
-def origin_of(layers: Sequence[Layer], key: str) -> Origin | None:
+def origin_of(layers: Sequence[SettingsLayer], key: str) -> Origin | None:
     """The origin of the last layer that sets the key, which may be dotted. None means shardbench's own default."""
     for layer in reversed(layers):
         if any(f"{name}.".startswith(f"{key}.") for name in flatten(layer.settings)):

@@ -9,8 +9,8 @@ from shardbench.documents import flatten, merge, nest
 from shardbench.errors import UserError
 from shardbench.hardware import gpus
 from shardbench.interop import deepspeed_export
-from shardbench.interop.account import normalise
-from shardbench.interop.deepspeed_import import OFFLOAD_DEVICE_KEYS, UNTYPED_BLOCKS
+from shardbench.interop.deepspeed_import import BLOCKS_NEEDING_A_TYPE, OFFLOAD_DEVICE_KEYS
+from shardbench.interop.imported_config import normalise
 from shardbench.planning import target_gpu
 from shardbench.planning.draft import Draft
 from shardbench.planning.layers import Origin
@@ -27,7 +27,7 @@ _USUAL_KERNELS = {"adamw": "fused", "adafactor": "loop", "sgd": "foreach"}
 
 def key_from_total_batch(draft: Draft) -> str | None:
     """As in DeepSpeed, a file's train_batch_size decides whichever of its factors nobody gave."""
-    if draft.account and draft.account.total_batch:
+    if draft.imported and draft.imported.total_batch:
         for key in ("batch_size", "grad_accum"):
             if draft.origin(key) not in (Origin.CONFIG_FILE, Origin.COMMAND_LINE, Origin.SEARCH):
                 return key
@@ -37,8 +37,8 @@ def key_from_total_batch(draft: Draft) -> str | None:
 def _reach_total_batch(draft: Draft, ranks: int) -> dict[str, int]:
     if not (key := key_from_total_batch(draft)):
         return {}
-    assert draft.account and draft.account.total_batch
-    total = draft.account.total_batch
+    assert draft.imported and draft.imported.total_batch
+    total = draft.imported.total_batch
     other_factor = draft.scenario.batch_size if key == "grad_accum" else draft.scenario.grad_accum
     if total % (ranks * other_factor):
         raise UserError(
@@ -49,7 +49,7 @@ def _reach_total_batch(draft: Draft, ranks: int) -> dict[str, int]:
 
 
 def uses_model_dtype(draft: Draft) -> bool:
-    return bool(draft.account and draft.account.leaves_dtype_to_script and draft.origin("precision") is None)
+    return bool(draft.imported and draft.imported.leaves_dtype_to_script and draft.origin("precision") is None)
 
 
 def _precision(draft: Draft, facts: ModelFacts) -> str:
@@ -88,10 +88,10 @@ def _gpu_settings(scenario: Scenario, mode: Mode) -> dict[str, Any]:
     return {"gpu": gpu, "gpu_memory": gpu_memory}
 
 
-def _labelled_by_raw_keys(job: Job) -> Job:
+def _with_raw_keys_applied(job: Job) -> Job:
     """Raw DeepSpeed keys are merged last, so the job's own keys must say what the raw ones make of it."""
     config = deepspeed_export.to_config(job)
-    for block in UNTYPED_BLOCKS:
+    for block in BLOCKS_NEEDING_A_TYPE:
         if block in config and not (isinstance(config[block], dict) and "type" in config[block]):
             raise UserError(f"DeepSpeed ignores deepspeed.{block} without a type. Add deepspeed.{block}.type.")
     relabelled = validate(Job, job.model_dump() | deepspeed_export.to_settings(config))
@@ -140,6 +140,6 @@ def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int) -> Job:
             kernel = "foreach"
         job = job.model_copy(update={"optimizer_kernel": kernel})
     if job.deepspeed:
-        job = _labelled_by_raw_keys(job)
+        job = _with_raw_keys_applied(job)
     accumulation = scenario.accumulation or usual_accumulation(job, backend)
     return job.model_copy(update={"accumulation": accumulation, "communicators": backend.communicators(job)})

@@ -54,7 +54,7 @@ def _phases(case: Case) -> dict[str, str]:
 
 def _components(case: Case) -> dict[str, str]:
     parts = metrics.components(case)
-    traced = metrics.anatomy(case)
+    traced = metrics.breakdown(case)
     sizes = {
         label: format_bytes(parts[role] if parts.get(role, 0) > 0.0005 * sum(parts.values()) else None)
         for role, label in COMPONENTS.items()
@@ -62,7 +62,7 @@ def _components(case: Case) -> dict[str, str]:
     return sizes | {
         "peak": format_bytes(metrics.training_peak(case)),
         "reached in": traced.peak_phase if traced else "-",
-        "DeepSpeed's estimate": format_bytes(metrics.effective(case).get("deepspeed_estimate_bytes")),
+        "DeepSpeed's estimate": format_bytes(metrics.read_back(case).get("deepspeed_estimate_bytes")),
     }
 
 
@@ -80,8 +80,8 @@ def _show_setting(value: Any) -> str:
 
 
 def _in_force(case: Case) -> dict[str, str]:
-    read_back = metrics.effective(case)
-    traced = metrics.anatomy(case)
+    read_back = metrics.read_back(case)
+    traced = metrics.breakdown(case)
     values = {
         "stage": read_back.get("stage"),
         "offload": read_back.get("offload"),

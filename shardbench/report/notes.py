@@ -19,7 +19,7 @@ def _stored_notes(case: Case) -> list[str]:
 
 
 def _setup_notes(case: Case) -> list[str]:
-    read_back = metrics.effective(case)
+    read_back = metrics.read_back(case)
     settings = case.settings
     backend = describe_backend(case.backend)
     mode = describe_mode(case.mode)

@@ -49,7 +49,7 @@ def _checkpoint_columns(case: Case) -> Row:
 
 
 def _traced_columns(case: Case) -> Row:
-    traced = metrics.anatomy(case)
+    traced = metrics.breakdown(case)
     parts = metrics.components(case)
     return {
         "collectives": traced and sum(totals.count for totals in traced.collectives.values()),

@@ -73,9 +73,9 @@ def time_all_reduce(on_gpu: bool, rendezvous: str) -> tuple[int, float]:
     return data.nbytes, statistics.median(times[1:])
 
 
-def main(task: str, folder: str, **arguments: Any) -> None:
+def main(query: str, folder: str, **arguments: Any) -> None:
     try:
-        reply = {"value": globals()[task](**arguments)}
+        reply = {"value": globals()[query](**arguments)}
     except UserError as error:
         reply = {"error": str(error)}
     Path(folder, f"answer-{os.environ['RANK']}.json").write_text(json.dumps(reply))

@@ -27,9 +27,9 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     # torch 2.13 would print this for each of DeepSpeed's and fairscale's collectives, and so slow their steps.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is (deprecated|a private function)", FutureWarning)
     # Libraries come first, so that none is imported while the predicted mode's stub of torch.cuda is in place.
-    backend = importlib.import_module(BACKENDS[job.backend].engine_module)
+    setup_module = importlib.import_module(BACKENDS[job.backend].engine_module)
     if job.driver != "native":
-        backend = importlib.import_module(driver_module(job.driver))
+        setup_module = importlib.import_module(driver_module(job.driver))
     if job.lora:
         load_adapters()
     world = enter_world(job, rendezvous)
@@ -39,7 +39,7 @@ def train(job: Job, reporter: Reporter, rendezvous: str) -> None:
     with Probe(job, world, reporter) as probe:
         workload = Workload(job, world, probe.enter)
         probe.watch_model(workload.model, workload.first_matmul_layer())
-        engine = backend.setup(job, world, workload)
+        engine = setup_module.setup(job, world, workload)
         Schedule(engine, probe, reporter).run()
     if worst_rank.is_needed(job):
         reporter.report(heaviest_ranks=uneven_shards.heaviest_ranks(engine, job.ranks))

@@ -49,7 +49,7 @@ def _become_child(request: dict[str, Any], server_pid: int) -> NoReturn:
             Path("/proc/self/oom_score_adj").write_text("1000")
         os.chdir(request["directory"])
         os.environ.update(request["variables"])
-        module, function = request["task"].split(":")
+        module, function = request["function"].split(":")
         code = getattr(importlib.import_module(f"shardbench.worker.{module}"), function)(**request["arguments"]) or 0
     except BaseException:
         traceback.print_exc()

@@ -22,7 +22,7 @@ def test_tiny_ends_ok_on_every_backend_and_the_probe_agrees_with_torch(gpu):
         shards = 1 if case.backend == "ddp" else 2
         assert row["optimizer_bytes"] == pytest.approx(8 * row["parameters"] / shards, rel=0.01)
         assert row["peak_allocated_bytes"] <= row["peak_reserved_bytes"]
-        found = metrics.effective(case)
+        found = metrics.read_back(case)
         assert found["reduce_dtype"] == "bfloat16"
         assert found["attention_kernel"] in ("flash", "cuDNN")
 
@@ -88,7 +88,7 @@ def test_one_rank_is_unsharded_and_tf32_is_read_back(gpu):
     assert_all_ok(result)
     assert_losses_agree(result, within=2e-3)
     assert "unsharded" in result.conclusion()
-    assert all(metrics.effective(case)["tf32"] for case in result.record.cases)
+    assert all(metrics.read_back(case)["tf32"] for case in result.record.cases)
     assert "TF32 was on" in repr(result)
 
 

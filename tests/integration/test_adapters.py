@@ -18,8 +18,8 @@ def test_lora_agrees_and_frozen_weights_get_no_gradient(cpu):
     adapters = 2 * 2 * (2 * 4 * 64)  # in two layers, two targets of two matrices
     for case in result.record.cases:
         share = 4 * adapters // (1 if case.backend == "ddp" else 2)
-        assert metrics.effective(case)["weight_bytes"]["trainable float32"] == share
-        assert metrics.anatomy(case).moments["before_update"]["gradients"] == share
+        assert metrics.read_back(case)["weight_bytes"]["trainable float32"] == share
+        assert metrics.breakdown(case).moments["before_update"]["gradients"] == share
     assert "weights, frozen float32" in result.explain()
 
 
@@ -35,7 +35,7 @@ def test_qlora_agrees_where_it_can_run(cpu):
 def test_predicted_4_bit_weights_take_a_quarter_of_the_room(predict):
     result = predict(backends=["ds", "fsdp", "fsdp2"], ranks=2, vary={"quantize": ["none", "nf4"]}, **LORA)
     assert_all_ok(result)
-    frozen = [metrics.effective(case)["weight_bytes"]["frozen bfloat16"] for case in result.record.cases]
+    frozen = [metrics.read_back(case)["weight_bytes"]["frozen bfloat16"] for case in result.record.cases]
     in_blocks = 4 * (4 * 256 * 256 + 3 * 256 * 704)
     assert [plain - packed for plain, packed in zip(frozen[:3], frozen[3:], strict=True)] == [1.5 * in_blocks / 2] * 3
 

@@ -81,5 +81,5 @@ def test_hybrid_sharding_agrees_and_holds_a_larger_share(cpu):
     options = {"ranks": 4, "ranks_per_node": 2, "batch_size": 1, "precision": "fp32", "grad_clip": 0.5}
     result = cpu(model=SMALL, backends=["fsdp", "fsdp2"], vary={"shard_group": ["all", "node"]}, **options)
     assert_losses_agree(result)
-    state = [metrics.anatomy(case).moments["before_update"]["optimizer"] for case in result.record.cases]
+    state = [metrics.breakdown(case).moments["before_update"]["optimizer"] for case in result.record.cases]
     assert state[2:] == pytest.approx([2 * size for size in state[:2]], rel=0.01)

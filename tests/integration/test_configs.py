@@ -34,7 +34,7 @@ def test_a_file_and_its_equivalents_run_and_agree(cpu, tmp_path):
     assert [row["case"] for row in result.rows()] == ["ds.json", "fsdp2 like ds.json"]
     assert_losses_agree(result)
     assert "No equivalent of reduce_bucket_size" in " ".join(repr(result).split())
-    assert metrics.effective(result.record.cases[0])["max_live_parameters"] == 10**8
+    assert metrics.read_back(result.record.cases[0])["max_live_parameters"] == 10**8
 
 
 def test_a_files_own_optimizer_and_schedule_are_used(cpu, tmp_path):
@@ -53,7 +53,7 @@ def test_a_files_own_optimizer_and_schedule_are_used(cpu, tmp_path):
     )
     result = cpu(model=SMALL, config=file, precision="fp32", vary={"driver": ["native", "accelerate", "trainer"]})
     assert_losses_agree(result)
-    assert {metrics.effective(case)["scheduler"] for case in result.record.cases} == {"WarmupDecayLR"}
+    assert {metrics.read_back(case)["scheduler"] for case in result.record.cases} == {"WarmupDecayLR"}
 
 
 def test_a_wrap_class_that_the_model_lacks_is_refused(cpu, tmp_path):
@@ -73,7 +73,7 @@ def test_nvme_offload_trains_in_the_users_folder_and_cleans_up(cpu, tmp_path):
     options = {"nvme_path": str(tmp_path), "deepspeed": small_buffers, "precision": "fp32", "steps": 1}
     result = cpu(backends=["ds"], vary={"offload": ["none", "nvme"]}, **options)
     assert_losses_agree(result)
-    assert metrics.effective(result.record.cases[1])["offload"] == "nvme"
+    assert metrics.read_back(result.record.cases[1])["offload"] == "nvme"
     assert not list(tmp_path.iterdir())
 
 

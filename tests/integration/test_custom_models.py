@@ -117,5 +117,5 @@ def test_only_deferred_set_up_shrinks_as_ranks_grow(predict):
         assert peaks[f"{backend} init=deferred ranks=16"] < 0.8 * peaks[f"{backend} init=deferred ranks=4"]
         # An eager rank holds every weight once, however many ranks there are.
         assert peaks[f"{backend} init=eager ranks=16"] >= (2 if backend == "ds" else 4) * result.rows()[0]["parameters"]
-    engaged = [metrics.effective(case)["zero_init"] for case in result.record.cases if case.backend == "ds"]
+    engaged = [metrics.read_back(case)["zero_init"] for case in result.record.cases if case.backend == "ds"]
     assert engaged == [True, True, False, False]

@@ -25,7 +25,7 @@ def test_fsdp1_takes_lora_and_loads_from_rank_0_under_both_drivers(cpu):
     assert_all_ok(result)
     assert_losses_agree(result)
     # The root, two blocks, and two matrices for each of a block's seven linear layers.
-    assert {metrics.effective(case)["units"] for case in result.record.cases} == {1 + 2 + 2 * 2 * 7}
+    assert {metrics.read_back(case)["units"] for case in result.record.cases} == {1 + 2 + 2 * 2 * 7}
 
 
 def test_on_one_rank_accelerate_trains_without_ddp(cpu):
@@ -48,4 +48,4 @@ def test_the_drivers_take_their_cuda_paths(predict):
         model=SMALL, backends=DRIVEN, grad_accum=2, init="rank0", vary={"driver": ["accelerate", "trainer"]}
     )
     assert_all_ok(result)
-    assert [metrics.effective(case)["backend"] for case in result.record.cases] == DRIVEN * 2
+    assert [metrics.read_back(case)["backend"] for case in result.record.cases] == DRIVEN * 2

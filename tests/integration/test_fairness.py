@@ -17,7 +17,7 @@ def test_agreement_on_three_ranks_with_accumulation_checkpointing_clipping_and_d
     result = cpu(model=SMALL, backends=ALL, precision="fp32", ranks=3, **options)
     assert_losses_agree(result)
     assert [row["first_grad_norm"] for row in result.rows()] == pytest.approx([0.5] * 5, rel=1e-3)
-    assert all(metrics.effective(case)["recomputation"] for case in result.record.cases)
+    assert all(metrics.read_back(case)["recomputation"] for case in result.record.cases)
 
 
 def test_offload_with_accumulation_agrees_and_labels_no_sync(cpu):
@@ -110,7 +110,7 @@ def test_units_and_dtypes_are_read_from_the_live_objects(cpu):
     result = cpu(model=SMALL, backends=["fairscale", "fsdp", "fsdp2"], vary={"wrap": ["root", 5000]}, attention="eager")
     assert_all_ok(result)
     for case in result.record.cases:
-        facts = metrics.effective(case)
+        facts = metrics.read_back(case)
         assert (facts["compute_dtype"], facts["master_dtype"]) == ("bfloat16", "float32")
         assert (facts["optimizer"], facts["attention"]) == ("AdamW", "eager")
         # By size: the embedding, the head, and in each block the attention and three matrices; then the root.
@@ -120,4 +120,4 @@ def test_units_and_dtypes_are_read_from_the_live_objects(cpu):
 def test_raw_deepspeed_keys_relabel_the_case(cpu):
     result = cpu(model=SMALL, backends=["ds"], deepspeed={"zero_optimization": {"stage": 1}})
     assert_all_ok(result)
-    assert result.record.cases[0].settings["stage"] == metrics.effective(result.record.cases[0])["stage"] == 1
+    assert result.record.cases[0].settings["stage"] == metrics.read_back(result.record.cases[0])["stage"] == 1

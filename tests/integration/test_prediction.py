@@ -65,7 +65,7 @@ def test_data_dependent_routing_is_unsupported(predict):
 def test_cuda_kernels_are_followed(predict):
     tokens, heads, length = 2 * 1024, 4, 1024
     result = predict(backends=["fsdp2"], seq_len=length, vary={"attention": ["sdpa", "eager"], "dropout": [0, 0.1]})
-    held = {case.name: metrics.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases}
+    held = {case.name: metrics.breakdown(case).moments["after_forward"]["activations"] for case in result.record.cases}
     assert held["fsdp2 attention=sdpa dropout=0.1"] == held["fsdp2 attention=sdpa dropout=0.0"]
     # In each of four layers, CUDA's dropout keeps a one-byte mask beside its output, which replaces its input.
     extra = held["fsdp2 attention=eager dropout=0.1"] - held["fsdp2 attention=eager dropout=0.0"]
@@ -75,7 +75,7 @@ def test_cuda_kernels_are_followed(predict):
 def test_autocast_follows_cudas_rules(predict):
     """On CUDA, but not on the CPU, pow runs in fp32; GPT-2's GELU has one, so what follows it is kept in fp32."""
     result = predict(model=TIED_GPT2, backends=["fsdp2", "ddp"], seq_len=512, dropout=0)
-    plain, autocast = (metrics.anatomy(case).moments["after_forward"]["activations"] for case in result.record.cases)
+    plain, autocast = (metrics.breakdown(case).moments["after_forward"]["activations"] for case in result.record.cases)
     assert autocast > 1.4 * plain
 
 
@@ -83,14 +83,14 @@ def test_autocast_keeps_cross_entropys_log_softmax_in_16_bits(predict):
     """CUDA keeps that, and an fp32 copy of it for the loss. The CPU's rules would keep it in fp32 alone."""
     model = {"model_type": "bert", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     [case] = predict(model=model, backends=["ddp"], batch_size=4, seq_len=128).record.cases
-    assert metrics.anatomy(case).moments["after_forward"]["logits"] == (2 + 4) * 4 * 128 * 30522
+    assert metrics.breakdown(case).moments["after_forward"]["logits"] == (2 + 4) * 4 * 128 * 30522
 
 
 def test_the_gpu_decides_kernels_dtypes_and_workspaces(predict):
     model = SMALL | {"num_attention_heads": 2, "num_key_value_heads": 2}
     result = predict(model=model, backends=["fsdp"], precision="fp16", vary={"gpu": ["t4", "a100-80", "h100"]})
     t4, a100, h100 = result.record.cases
-    assert [metrics.anatomy(case).attention_kernels for case in (t4, a100)] == [["memory-efficient"], ["flash"]]
+    assert [metrics.breakdown(case).attention_kernels for case in (t4, a100)] == [["memory-efficient"], ["flash"]]
     # cuBLAS's workspace grew from 8.125 to 32 MiB with Hopper. Older torch releases keep one for each of two threads.
     growth = metrics.training_peak(h100) - metrics.training_peak(a100)
     assert round(growth / (23.875 * MIB), 2) in (1, 2)
@@ -122,7 +122,7 @@ def test_what_a_model_chooses_its_mask_by_keeps_its_values(predict, model, lengt
     model |= {"num_hidden_layers": 1}
     [case] = predict(model=model, backends=["fsdp"], batch_size=1, seq_len=length, gpu_memory="80GiB").record.cases
     # Flash attention takes no mask, so a mask of length x length would have needed another kernel.
-    assert metrics.anatomy(case).attention_kernels == ["flash"]
+    assert metrics.breakdown(case).attention_kernels == ["flash"]
     assert metrics.fit(case).verdict == "fits"
 
 
@@ -249,5 +249,5 @@ def test_validation_reports_the_error_of_each_measured_case(predict):
 def test_unsupported_settings_are_not_substituted(predict):
     result = predict(model=SMALL, backends=["ds", "fsdp"], optimizer_kernel="deepspeed", offload="all")
     assert statuses(result) == {"ds": "ok", "fsdp": "unsupported"}
-    assert metrics.effective(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
+    assert metrics.read_back(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
     assert "only under ds" in by_case(result)["fsdp"]["reason"]

@@ -20,7 +20,7 @@ def test_state_bytes_match_a_hand_count(tiny_fp32, backend):
     case = case_of(tiny_fp32, backend)
     assert case.job.facts["parameters"] == PARAMETERS
     share = 4 * PARAMETERS / (1 if backend == "ddp" else 2)
-    held = metrics.anatomy(case).moments["before_update"]
+    held = metrics.breakdown(case).moments["before_update"]
     assert held["parameters"] == pytest.approx(share, rel=1e-3)
     assert held["gradients"] == pytest.approx(share, rel=1e-3)
     assert held["optimizer"] == pytest.approx(2 * share, rel=1e-3)
@@ -30,7 +30,7 @@ def test_state_bytes_match_a_hand_count(tiny_fp32, backend):
 
 @pytest.mark.parametrize("backend", SHARDED)
 def test_stage_3_frees_gathered_weights_after_forward(tiny_fp32, backend):
-    gathered = metrics.anatomy(case_of(tiny_fp32, backend)).moments["after_forward"]["gathered"]
+    gathered = metrics.breakdown(case_of(tiny_fp32, backend)).moments["after_forward"]["gathered"]
     # The FSDPs keep their root, and DeepSpeed has prefetched up to two blocks for backward.
     assert gathered <= 4 * (2.2 * BLOCK if backend == "ds" else EMBEDDINGS + 256)
 
@@ -47,7 +47,7 @@ def test_memory_repeats_between_launches(tiny_fp32, backend):
 
 
 def test_collectives_match_a_hand_count(tiny_fp32):
-    sent = metrics.anatomy(case_of(tiny_fp32, "fsdp")).collectives
+    sent = metrics.breakdown(case_of(tiny_fp32, "fsdp")).collectives
     # Five units are gathered for forward, and the four blocks again for backward.
     assert (sent["all_gather"].count, sent["all_gather"].bytes) == (9, 4 * (PARAMETERS + 4 * BLOCK))
     assert (sent["reduce_scatter"].count, sent["reduce_scatter"].bytes) == (5, 4 * PARAMETERS)

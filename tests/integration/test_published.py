@@ -37,7 +37,7 @@ def test_a_published_peak_is_predicted(predict, name):
     [case] = predict("llama-3-8b", **settings).record.cases
     peak = metrics.training_peak(case)
     print(f"\n{name}: {peak / 2**30:.2f} GiB, {peak / published - 1:+.1%}")
-    if formula := metrics.effective(case).get("deepspeed_estimate_bytes"):
+    if formula := metrics.read_back(case).get("deepspeed_estimate_bytes"):
         print(f"DeepSpeed's formula: {formula / published - 1:+.1%}")
     # They come from older releases of every library, so this is a sanity check and no more.
     assert peak == pytest.approx(published, rel=0.12)

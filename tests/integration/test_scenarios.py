@@ -24,7 +24,7 @@ def test_max_memory_covers_weights_only(predict):
     assert statuses(result) == {"10 GiB each": "ok", "6 GiB each": "ok"}
     for case in result.record.cases[1:]:
         assert len(metrics.device_peaks(case)) == 2
-        assert metrics.effective(case)["placed_bytes"]["0"] < 6 * GIB < metrics.device_peaks(case)[0]
+        assert metrics.read_back(case)["placed_bytes"]["0"] < 6 * GIB < metrics.device_peaks(case)[0]
     assert "max_memory counts weights only" in result.explain()
 
 
@@ -32,6 +32,10 @@ def test_a_device_map_that_spills_to_the_host_is_unsupported(predict):
     [row] = predict(backends=["device-map"], max_memory={0: "8MiB", "cpu": "1GiB"}).rows()
     assert row["status"] == "unsupported"
     assert "only for inference" in row["reason"]
+
+
+def test_a_device_map_can_begin_on_the_second_gpu(predict):
+    assert_all_ok(predict(backends=["device-map"], max_memory={0: "1MiB", 1: "1GiB"}))
 
 
 def test_a_dispatched_model_trains_from_its_checkpoint_as_ddp_does(cpu):
@@ -65,5 +69,5 @@ def test_qlora_under_zero_3_with_offload_runs_through_trainer(cpu):
     model = SMALL | {"model_type": "llama", "num_attention_heads": 4}
     result = cpu("deferred-init", model=model, backends=["ds"], seq_len=16, deepspeed=small_buckets)
     assert_all_ok(result)
-    facts = metrics.effective(result.record.cases[-1])
+    facts = metrics.read_back(result.record.cases[-1])
     assert (facts["quantize"], facts["offload"], facts["zero_init"]) == ("nf4", "all", False)

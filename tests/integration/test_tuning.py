@@ -36,7 +36,7 @@ def test_leaf_modules_take_effect_by_their_bare_class_names(predict):
         "misspelt": zero(leaf_module={"classes": ["LlamaLayer"]}, **keys),
     }
     cases = predict_variants(predict, variants, model=SMALL, tuning="library", driver="accelerate")
-    assert [metrics.effective(case)["leaf_modules"] for case in cases.values()] == [0, 2, 0]
+    assert [metrics.read_back(case)["leaf_modules"] for case in cases.values()] == [0, 2, 0]
     gathers = {name: case.launches[0].ranks[0].anatomy.collectives["all_gather"].count for name, case in cases.items()}
     assert gathers["blocks"] < gathers["none"] / 2
     assert "names no module" in " ".join(cases["misspelt"].launches[0].ranks[0].notes)
@@ -56,7 +56,7 @@ def test_hpz_muon_and_adagrad_are_predicted_and_a_refusal_is_not_a_crash(predict
     refused = cases.pop("refused")
     assert [(name, case.reason) for name, case in cases.items() if case.status != "ok"] == []
     assert metrics.training_peak(cases["hpz"]) > metrics.training_peak(cases["plain"])
-    assert metrics.effective(cases["muon at stage 2"])["optimizer"] == "MuonWithAuxAdam"
+    assert metrics.read_back(cases["muon at stage 2"])["optimizer"] == "MuonWithAuxAdam"
     assert refused.status == "unsupported"
     assert "Partial offloading only supported for ZeRO Stage 3" in refused.reason
 
@@ -69,7 +69,7 @@ def test_offloading_parameters_leaves_the_optimizer_on_the_gpu(predict):
     cases = predict_variants(predict, variants, model=SMALL, ranks=2)
     for name, case in cases.items():
         assert case.status == "ok", case.reason
-        assert case.settings["offload"] == metrics.effective(case)["offload"] == name
+        assert case.settings["offload"] == metrics.read_back(case)["offload"] == name
     state = [metrics.components(case).get("optimizer", 0) for case in cases.values()]
     assert state == [pytest.approx(4 * cases["all"].job.facts["parameters"], rel=0.1), 0]
     assert "optimizer_kernel=deepspeed" in " ".join(cases["all"].launches[0].ranks[0].notes)
@@ -82,7 +82,7 @@ def accumulated(predict):
 
 def test_every_backend_reduces_in_bf16_and_accumulates_in_fp32(accumulated):
     for case in accumulated.record.cases[: len(ALL)]:
-        found = metrics.effective(case)
+        found = metrics.read_back(case)
         assert (found["reduce_dtype"], found["gradient_dtype"]) == ("bfloat16", "float32"), case.name
         assert found["attention_kernel"] in ("flash", "cuDNN")
 

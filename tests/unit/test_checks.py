@@ -55,33 +55,33 @@ def make_case(name, launches, **settings):
 
 
 def test_a_complete_read_back_passes_and_an_empty_one_fails():
-    assert fairness.own_fault(make_job(), make_launch()) is None
-    assert "did not read back" in fairness.own_fault(make_job(), make_launch({}))
+    assert fairness.why_invalid(make_job(), make_launch()) is None
+    assert "did not read back" in fairness.why_invalid(make_job(), make_launch({}))
 
 
 @pytest.mark.parametrize("key", READ_BACK)
 def test_any_missing_key_on_any_rank_fails(key):
     launch = make_launch()
     launch.ranks[1] = make_launch({name: value for name, value in READ_BACK.items() if name != key}).ranks[1]
-    assert f"Rank 1 did not read back {key}" in fairness.own_fault(make_job(), launch)
+    assert f"Rank 1 did not read back {key}" in fairness.why_invalid(make_job(), launch)
 
 
 def test_a_model_without_a_layer_to_watch_passes_with_a_caveat():
     launch = make_launch(READ_BACK | {"compute_dtype": None, "recomputation": None})
-    assert fairness.own_fault(make_job(), launch) is None
+    assert fairness.why_invalid(make_job(), launch) is None
     assert "compute_dtype and recomputation went unchecked" in fairness.caveats(make_case("a", [launch]))[0]
 
 
 @pytest.mark.parametrize("key", ["reduce_dtype", "gather_dtype"])
 def test_fp32_collectives_fail_under_matched_tuning_only(key):
     launch = make_launch(READ_BACK | {key: "float32"})
-    assert f"{key}=float32, where bfloat16" in fairness.own_fault(make_job(), launch)
-    assert fairness.own_fault(make_job(tuning="library"), launch) is None
+    assert f"{key}=float32, where bfloat16" in fairness.why_invalid(make_job(), launch)
+    assert fairness.why_invalid(make_job(tuning="library"), launch) is None
 
 
 def test_checkpointing_that_the_user_turned_off_names_the_key():
     job = make_job(given=["activation_checkpointing"])
-    assert "activation_checkpointing is false" in fairness.own_fault(
+    assert "activation_checkpointing is false" in fairness.why_invalid(
         job, make_launch(READ_BACK | {"recomputation": True})
     )
 

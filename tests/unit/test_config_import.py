@@ -128,9 +128,9 @@ def test_a_files_paths_and_addresses_are_never_used(tmp_path):
     ],
 )
 def test_inspect_names_each_trap(tmp_path, config, key, fate, message):
-    account = importer.read(written(tmp_path, config))
-    assert account.keys[key][0] == fate
-    assert message in " ".join(inspection.render(account, "table").split())
+    imported = importer.read(written(tmp_path, config))
+    assert imported.keys[key][0] == fate
+    assert message in " ".join(inspection.render(imported, "table").split())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from shardbench.commands.fit.finalists import Finalist
 from shardbench.commands.fit.predictor import Predictor
 from shardbench.commands.fit.recommendation import Recommendation, Setup
 from shardbench.commands.fit.search import Search
-from shardbench.commands.fit.space import MAX_BATCH, SEARCHED_KEYS, Space, keeping_only_the_work
+from shardbench.commands.fit.space import MAX_BATCH, SEARCHED_KEYS, Space, without_file_tuning
 from shardbench.commands.run import PathLike, config_files
 from shardbench.errors import UserError
 from shardbench.hardware import host
@@ -42,7 +42,7 @@ def _drafts(entry: catalog.Entry, settings: Mapping[str, Any], config: PathLike 
     start = drafts[0]
     if config:
         backends = expansion.backends_in({**entry.settings, **settings})
-        drafts = [keeping_only_the_work(start, backend) for backend in dict.fromkeys(backends)]
+        drafts = [without_file_tuning(start, backend) for backend in dict.fromkeys(backends)]
     drafts = [draft for draft in drafts if not BACKENDS[draft.backend].uses_device_map]
     if not drafts:
         raise UserError("fit searches the data-parallel backends. Name some with --backends.")
@@ -94,7 +94,7 @@ def _scope_notes(start: Space, searches: Sequence[Search], predictions: int) -> 
         f"{plural(predictions, 'prediction')} covered {plural(setups, 'setup')} of "
         f"{join([*searched, 'the micro-batch'])}. A stage, offload or checkpointing that --set gives is kept."
     ]
-    if start.draft.account:
+    if start.draft.imported:
         lines.append(
             f"{start.draft.name} sets the batch, precision and optimizer. Its other settings are searched afresh."
         )

@@ -65,7 +65,7 @@ def tokens_per_second(case: Case) -> float | None:
 
 def _untimed_cost(candidate: Candidate, case: Case) -> tuple[Any, ...]:
     traffic = 0
-    if traced := metrics.anatomy(case):
+    if traced := metrics.breakdown(case):
         # An all-reduce sends its data round twice.
         traffic = sum(totals.bytes * (2 if name == "all_reduce" else 1) for name, totals in traced.collectives.items())
     # Padding makes the same traffic differ by a few bytes, which should not decide.

@@ -69,7 +69,7 @@ class Search:
 
     def learn(self, candidate: Candidate, case: Case) -> None:
         self.tried[candidate] = case
-        if traced := metrics.anatomy(case):
+        if traced := metrics.breakdown(case):
             kept = traced.moments["after_forward"]
             per_row = (kept.get("activations", 0) + kept.get("logits", 0)) / candidate.batch_size
             earlier = self._row_bytes.get(candidate.checkpointing, per_row)
@@ -112,7 +112,7 @@ class Search:
         smallest_failure = MAX_BATCH + 1
         while smallest_failure - best.batch_size > 1:
             case = self.tried[best]
-            traced = metrics.anatomy(case)
+            traced = metrics.breakdown(case)
             assert traced
             growing_bytes = max(
                 traced.moments[moment].get("activations", 0) + traced.moments[moment].get("logits", 0)

@@ -11,7 +11,7 @@ from shardbench.commands.export import trainer_settings
 from shardbench.documents import flatten, merge
 from shardbench.interop.deepspeed_tuning import ZERO
 from shardbench.planning.draft import Draft
-from shardbench.planning.layers import Layer, Origin
+from shardbench.planning.layers import Origin, SettingsLayer
 from shardbench.planning.resolve import resolve
 from shardbench.schema.job import Job, ModelFacts
 from shardbench.schema.keys import Affects
@@ -51,9 +51,9 @@ class Candidate(NamedTuple):
         )
 
 
-def keeping_only_the_work(draft: Draft, backend: str) -> Draft:
+def without_file_tuning(draft: Draft, backend: str) -> Draft:
     """A config file is a setup to start from. Its maths stays, and the way that it runs is searched afresh."""
-    assert draft.account
+    assert draft.imported
     kept_keys = {*scenario_keys(Affects.WORK | Affects.MODEL), "ranks_per_node", "optimizer_kernel"}
     layers = []
     for layer in draft.layers:
@@ -63,9 +63,9 @@ def keeping_only_the_work(draft: Draft, backend: str) -> Draft:
             settings["deepspeed"] = {key: value for key, value in raw_keys.items() if key != ZERO}
             if not BACKENDS[backend].uses_deepspeed_config:
                 settings.pop("optimizer_kernel", None)
-            layer = Layer(layer.origin, settings)
+            layer = SettingsLayer(layer.origin, settings)
         layers.append(layer)
-    return Draft(backend, backend, tuple(layers), account=replace(draft.account, warnings={}))
+    return Draft(backend, backend, tuple(layers), imported=replace(draft.imported, warnings={}))
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Space:
         return resolve(self.draft_for(candidate, **changes), self.facts, mode, changes.get("ranks", self.ranks))
 
     def fixed_keys(self) -> list[str]:
-        return [key for key in SEARCHED_KEYS if self.draft.insists_on(key)]
+        return [key for key in SEARCHED_KEYS if self.draft.is_fixed_for_fit(key)]
 
     @cached_property
     def candidates(self) -> list[Candidate]:

@@ -13,7 +13,7 @@ from shardbench.errors import UserError
 from shardbench.launcher.cluster.mailbox import HEARTBEAT_SECONDS, JOIN_SECONDS, LOST_SECONDS, Mailbox
 from shardbench.launcher.cluster.membership import Member
 from shardbench.launcher.fork_server import ForkServer
-from shardbench.launcher.local import RANK_TASK
+from shardbench.launcher.local import RANK_FUNCTION
 from shardbench.schema import store
 from shardbench.schema.events import RankFiles
 
@@ -50,7 +50,7 @@ class Follower:
             "LOCAL_RANK": str(self._member.local_rank),
             "GROUP_RANK": str(self._member.node),
         }
-        pid = self._server.spawn(RANK_TASK, arguments, files.log, variables)
+        pid = self._server.spawn(RANK_FUNCTION, arguments, files.log, variables)
         self._children[order["launch_id"]] = Child(pid, local_position, files.position)
 
     def _obey(self, order: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from shardbench.errors import UserError
 from shardbench.launcher.cluster.mailbox import HEARTBEAT_SECONDS, JOIN_SECONDS, LOST_SECONDS, Mailbox
 from shardbench.launcher.cluster.membership import Member
 from shardbench.launcher.fork_server import POLL_SECONDS, ForkServer
-from shardbench.launcher.local import RANK_TASK, LocalRanks, rank_arguments, rank_variables
+from shardbench.launcher.local import RANK_FUNCTION, LocalRanks, rank_arguments, rank_variables
 from shardbench.launcher.protocol import ClusterSize
 from shardbench.schema.events import RankFiles
 from shardbench.schema.job import Job
@@ -117,7 +117,7 @@ class ClusterLauncher:
         launch_id = next(self._launch_ids)
         arguments = rank_arguments(job, files, self.mailbox.folder)
         first, *others = files
-        pid = self.server.spawn(RANK_TASK, arguments, first.log.resolve(), self._variables(job, first.rank))
+        pid = self.server.spawn(RANK_FUNCTION, arguments, first.log.resolve(), self._variables(job, first.rank))
         for rank_files in others:
             variables = self._variables(job, rank_files.rank)
             self.mailbox.post_order(

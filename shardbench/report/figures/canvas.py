@@ -14,7 +14,7 @@ from shardbench.report.table import printable
 from shardbench.schema.record import Run
 
 
-class Chart(Figure):
+class NotebookFigure(Figure):
     """A Figure that a notebook can show without pyplot, whose global state we leave alone."""
 
     def _repr_png_(self) -> bytes:
@@ -28,7 +28,7 @@ def literal(text: str, width: int = 110) -> str:
 
 def new_chart(run: Run, height: float, panels: int = 1, **sharing: Any) -> tuple[Figure, list[Axes]]:
     width = 7.5 if panels == 1 else 10
-    figure = Chart(figsize=(width, min(height, 60)), layout="constrained")
+    figure = NotebookFigure(figsize=(width, min(height, 60)), layout="constrained")
     title = f"{literal(labels.workload(run), int(width * 12))}\n{literal(labels.provenance(run), int(width * 12))}"
     figure.suptitle(title, fontsize=10, x=0.01, ha="left")
     axes = list(figure.subplots(1, panels, squeeze=False, **sharing)[0])

@@ -123,7 +123,7 @@ def timeline(run: Run) -> Figure | None:
     traces = [
         (traced.timeline, style)
         for case, style in zip(run.cases, _styles(run.cases), strict=True)
-        if (traced := metrics.anatomy(case))
+        if (traced := metrics.breakdown(case))
     ]
     if not traces:
         return None

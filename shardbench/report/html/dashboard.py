@@ -17,7 +17,7 @@ _FILES_PER_TASK = 20
 _GC_THRESHOLD = 100_000
 
 
-def _write_page(results: Path, out: Path, file: Path) -> history.Entry | str:
+def _write_page(results: Path, out: Path, file: Path) -> history.RunDigest | str:
     """The run's entry, or why it cannot be read."""
     place = file.relative_to(results)
     try:
@@ -27,7 +27,7 @@ def _write_page(results: Path, out: Path, file: Path) -> history.Entry | str:
     # Copies of one result share an id, so the page is named after where the file lies.
     page = f"runs/{store.slug(file.parent.name)}-{hashlib.sha256(bytes(place)).hexdigest()[:8]}.html"
     write(out / page, pages.page([(run, {})], home="../index.html"))
-    return history.entry(run, page)
+    return history.digest(run, page)
 
 
 def build(results: Path, out: Path) -> list[str]:
@@ -38,7 +38,7 @@ def build(results: Path, out: Path) -> list[str]:
     workers = min(os.cpu_count() or 1, 1 + len(files) // _FILES_PER_TASK, 16)
     with ProcessPoolExecutor(workers, initializer=gc.set_threshold, initargs=(_GC_THRESHOLD,)) as pool:
         outcomes = list(pool.map(partial(_write_page, results, out), files, chunksize=_FILES_PER_TASK))
-    entries = [outcome for outcome in outcomes if isinstance(outcome, history.Entry)]
+    entries = [outcome for outcome in outcomes if isinstance(outcome, history.RunDigest)]
     skipped = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if not entries:
         raise UserError(f"No result under {results} can be read. {skipped[0]}")

@@ -14,7 +14,7 @@ from shardbench.units import format_bytes, format_count, format_seconds, plural
 METRICS = ("peak memory", regression.STEP_TIME, "set-up peak", "host memory")
 
 
-class Entry(NamedTuple):
+class RunDigest(NamedTuple):
     """What the dashboard keeps of a run."""
 
     page: str
@@ -28,9 +28,9 @@ class Entry(NamedTuple):
     cases: list[regression.Snapshot]
 
 
-def entry(run: Run, page: str) -> Entry:
+def digest(run: Run, page: str) -> RunDigest:
     cases = [regression.snapshot(run, case) for case in run.cases]
-    return Entry(
+    return RunDigest(
         page=page,
         scenario=run.scenario,
         description=run.description,
@@ -82,7 +82,7 @@ def _value(case: regression.Snapshot, metric: str) -> float | None:
     return fmean(case.times) if case.times else None
 
 
-def _caption(case: regression.Snapshot, runs: Sequence[Entry]) -> str:
+def _caption(case: regression.Snapshot, runs: Sequence[RunDigest]) -> str:
     workload = case.workload
     parts = [
         f"mode {workload['mode']}" + (f" ({workload['device']})" if workload["device"] else ""),
@@ -95,7 +95,7 @@ def _caption(case: regression.Snapshot, runs: Sequence[Entry]) -> str:
     return ", ".join(parts)
 
 
-def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Chart]:
+def _charts(runs: Sequence[RunDigest], regressions: dict[str, list[str]]) -> list[Chart]:
     """Of runs that did the same work. Each case is gated against its own previous run."""
     upgrades = {
         column: "; ".join(changed)
@@ -129,9 +129,9 @@ def _charts(runs: Sequence[Entry], regressions: dict[str, list[str]]) -> list[Ch
     return [chart for chart in charts if chart.top]
 
 
-def charts(entries: Sequence[Entry]) -> tuple[list[Chart], dict[str, list[str]]]:
+def charts(entries: Sequence[RunDigest]) -> tuple[list[Chart], dict[str, list[str]]]:
     """The charts, and what regressed in each run by its page."""
-    series: dict[tuple[str, str], dict[str, Entry]] = {}
+    series: dict[tuple[str, str], dict[str, RunDigest]] = {}
     for run in sorted(entries, key=lambda run: (run.started, run.page)):
         for case in run.cases:
             runs = series.setdefault((run.scenario, json.dumps(case.workload, sort_keys=True)), {})

@@ -15,7 +15,7 @@ from shardbench.worker.world import World
 
 class AccelerateEngine(common.DriverEngine):
     def train(self, schedule: StepSchedule) -> None:
-        self.take_back(self.model, schedule.enter)
+        self.engine_for(self.model, schedule.enter)
         super().train(schedule)
 
     def step(self, enter: Callable[[str], None]) -> list[Tensor]:

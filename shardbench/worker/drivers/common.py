@@ -70,11 +70,11 @@ class DriverEngine(Engine):
             job, world, workload
         )
 
-    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> None:
+    def engine_for(self, model: nn.Module, enter: Callable[[str], None]) -> None:
         """Call this with the wrapped model, before the first step."""
         self.model = model
         if self.handover.is_wrapped_as_asked(model):
-            self._reader = self.handover.take_back(model, enter)
+            self._reader = self.handover.engine_for(model, enter)
         else:
             self._reader = _UnwrappedEngine(self.job, self.world, self.workload, model, None)
         self.notes += self.handover.notes + self._reader.notes

@@ -61,7 +61,7 @@ class TrainerEngine(common.DriverEngine, TrainerCallback):
         self.trainer.train()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.take_back(self.trainer.model_wrapped, self.schedule.enter)
+        self.engine_for(self.trainer.model_wrapped, self.schedule.enter)
         self.schedule.begin_step()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:

@@ -73,12 +73,12 @@ class DdpHandover(Handover):
     def is_wrapped_as_asked(self, model: nn.Module) -> bool:
         return self.world.size == 1 or super().is_wrapped_as_asked(model)
 
-    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
+    def engine_for(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
         if isinstance(model, DistributedDataParallel):
             _set_reduction(model, self.job, self.workload)
         else:
             self.notes.append("On one rank, accelerate trains the plain model, without DDP.")
-        return super().take_back(model, enter)
+        return super().engine_for(model, enter)
 
 
 HANDOVER = DdpHandover

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map, load_checkpoint_and_dispatch
+from accelerate.utils import send_to_device
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -81,4 +82,6 @@ def setup(job: Job, world: World, workload: Workload) -> Engine:
                 name, torch.empty(workload.weight(name).shape, dtype=workload.stored_dtype(name), device=device)
             )
         model = dispatch_model(model, device_map)
+    # If GPU 0's limit is too small for the first layer, the model begins on another GPU.
+    workload.batches = send_to_device(workload.batches, next(model.parameters()).device)
     return DispatchedEngine(job, world, workload, model, workload.make_optimizer(model.parameters()))

@@ -165,7 +165,7 @@ class DeepSpeedHandover(Handover):
     def build_model(self) -> None:
         self._build_settings = ds_build.build_model(self.job, self.workload)
 
-    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
+    def engine_for(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
         step = model.step
 
         def announce_and_step(*args: Any, **kwargs: Any) -> None:

@@ -47,7 +47,7 @@ class Handover:
     def is_wrapped_as_asked(self, model: nn.Module) -> bool:
         return isinstance(model, self.wrapper_class)
 
-    def take_back(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
+    def engine_for(self, model: nn.Module, enter: Callable[[str], None]) -> Engine:
         """Make any last change to the wrapped model, and return an engine that only reads it back."""
         return self.engine_class(self.job, self.world, self.workload, model, None)
 

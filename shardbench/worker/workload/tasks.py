@@ -25,7 +25,7 @@ def random_tokens(vocabulary: int, rows: range, length: int) -> Tensor:
     )
 
 
-class _MetaIsFalse(TorchFunctionMode):
+class _MetaTensorsTestFalse(TorchFunctionMode):
     """transformers tests the values of masks to choose a kernel. Either choice does the same arithmetic."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +71,12 @@ class Task:
             return None
         batch = {key: value.to("meta") for key, value in self.make_batch(model.config, range(1), length).items()}
         try:
-            with torch.no_grad(), torch.device("meta"), _MetaIsFalse(), FlopCounterMode(display=False) as counter:
+            with (
+                torch.no_grad(),
+                torch.device("meta"),
+                _MetaTensorsTestFalse(),
+                FlopCounterMode(display=False) as counter,
+            ):
                 self.loss(model, batch)
         except (RuntimeError, NotImplementedError):
             # This forward pass needs values, so MFU stays unknown.

@@ -44,7 +44,7 @@ class Workload(Blueprint):
         # Under eager and rank0 init, the whole model waits here, on the host.
         self._staged: dict[str, Tensor] = {}
         # For each checkpoint tensor, by its address, how many weights have yet to be copied from it.
-        self._readers: Counter[int] = Counter()
+        self._pending_copies: Counter[int] = Counter()
         if job.weights == "pretrained" and world.has_values:
             self._use_pretrained()
         for module in self.model.modules():
@@ -60,7 +60,7 @@ class Workload(Blueprint):
             for name, buffer in self.model.named_buffers():
                 buffer.copy_(checkpoint.pop(name, buffer))
             self.sources |= checkpoint
-            self._readers.update(tensor.data_ptr() for tensor in checkpoint.values())
+            self._pending_copies.update(tensor.data_ptr() for tensor in checkpoint.values())
 
     def _batch(self, index: int) -> Any:
         first = (self._world.rank * self._job.grad_accum + index) * self._job.batch_size
@@ -78,8 +78,8 @@ class Workload(Blueprint):
             value = source.make(device, self._world.generator(zlib.crc32(plain_name(name).encode())))
         else:
             value = source.to(device, copy=True)
-            self._readers[source.data_ptr()] -= 1
-            if self._readers[source.data_ptr()] == 0:
+            self._pending_copies[source.data_ptr()] -= 1
+            if self._pending_copies[source.data_ptr()] == 0:
                 models.drop_pages(source)
         # DeepSpeed derives its master weights from 16-bit ones, so every backend starts from rounded values.
         return value.to(self.compute_dtype)

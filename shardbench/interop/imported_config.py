@@ -9,7 +9,7 @@ Outcome = Literal["applied", "resolved", "inert", "rejected", "removed", "misspe
 
 
 @dataclass
-class Account:
+class ImportedConfig:
     path: Path
     library: str
     backend: str | None = None
@@ -28,7 +28,7 @@ class Account:
     warnings: dict[str, str | None] = field(default_factory=dict)
     # Why it cannot be run.
     errors: list[str] = field(default_factory=list)
-    # Whether a file that it refers to is missing, so that the account itself is partial.
+    # Whether a file that it refers to is missing, so that some keys are not accounted for.
     is_incomplete: bool = False
 
     def note(self, key: str, outcome: Outcome, detail: str = "") -> None:
