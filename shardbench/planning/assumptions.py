@@ -1,5 +1,6 @@
 """The notes that say what was assumed, overridden or left out in a case, and which flag changes it."""
 
+import os
 from typing import Any
 
 from shardbench.backends.limits import needs_unfused_optimizer
@@ -97,6 +98,9 @@ def _gpu_notes(draft: Draft, job: Job) -> list[str]:
     notes = [size.note] if size and size.note else []
     if job.gpu and not scenario.gpu:
         notes.append(f"Kernels and workspaces are those of the {job.gpu.name}; --gpu chooses another card.")
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if os.environ.get(variable) and not mode.is_measured:
+            notes.append(f"{variable} is left out: a prediction has the allocator's default settings.")
     return notes
 
 

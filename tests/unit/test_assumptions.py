@@ -152,3 +152,8 @@ def test_a_files_backend_cannot_be_varied(tmp_path):
 )
 def test_a_setting_that_does_not_mean_what_it_seems_to_is_noted(settings, note):
     assert note in notes_of(**settings)
+
+
+def test_a_prediction_says_that_it_ignores_the_allocators_settings(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    assert "PYTORCH_ALLOC_CONF is left out" in notes_of(backends="ddp")
