@@ -8,7 +8,7 @@ from shardbench.analysis import metrics
 from shardbench.commands import validate
 from shardbench.hardware import capacity
 from shardbench.units import GIB, MIB
-from tests.conftest import ALL, SHARDED, SMALL, assert_all_ok, by_case, statuses
+from tests.conftest import ALL, ROOT, SHARDED, SMALL, assert_all_ok, by_case, statuses
 from tests.editing import scaled
 
 LLAMA = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 4096}
@@ -251,3 +251,13 @@ def test_unsupported_settings_are_not_substituted(predict):
     assert statuses(result) == {"ds": "ok", "fsdp": "unsupported"}
     assert metrics.read_back(result.record.cases[0])["optimizer"] == "DeepSpeedCPUAdam"
     assert "only under ds" in by_case(result)["fsdp"]["reason"]
+
+
+def test_a_kernels_own_buffers_are_not_called_optimizer_temporaries(predict):
+    model = {
+        "model": f"{ROOT}/scenarios/models.py:plain_transformer",
+        "model_args": {"width": 1024, "layers": 2, "vocabulary": 64},
+    }
+    result = predict(backends=["ds", "fsdp2"], seq_len=1024, **model)
+    assert [metrics.breakdown(case).peak_phase for case in result.record.cases] == ["backward"] * 2
+    assert [row["temporaries_bytes"] for row in result.rows()] == [0, 0]

@@ -137,13 +137,13 @@ class FakeTensorTracker(Tracker):
         location = max(map(_location, allocations), default=ON_HOST)
         if location == ON_HOST:
             return super().observe_op(op, args, kwargs, inputs, allocations)
-        held = [self.ledger.reserve(location, "temporaries", size) for size in workspaces.input_copies(op, args)]
+        held = [self.ledger.reserve(location, "other", size) for size in workspaces.input_copies(op, args)]
         result = super().observe_op(op, args, kwargs, inputs, allocations)
         for size in workspaces.temporaries(self._gpu, op, args):
-            held.append(self.ledger.reserve(location, "temporaries", size))
+            held.append(self.ledger.reserve(location, "other", size))
         for library, size in workspaces.cublas_workspaces(self._gpu, op, args).items():
             if torch_releases.FREES_CUBLAS_WORKSPACES:
-                held.append(self.ledger.reserve(location, "temporaries", size))
+                held.append(self.ledger.reserve(location, "other", size))
             else:
                 self._keep_workspace(library, location, size)
         for allocation in held:
