@@ -9,9 +9,9 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardbench.errors import Unsupported
+from shardbench.worker.patches.dispatch_mode import EagerDispatchMode
 from shardbench.worker.prediction.fake_storage import FakeStorage
 from shardbench.worker.prediction.op_kinds import OpKind, kind_of, skip_write
 from shardbench.worker.probe.tracker import tensors_in
@@ -27,18 +27,13 @@ def _makes_large_tensor(args: Any, kwargs: dict[str, Any]) -> bool:
     return is_size and is_float and is_on_cpu and math.prod(args[0]) >= _LARGE_ELEMENTS
 
 
-class FakeLargeWeights(TorchDispatchMode):
+class FakeLargeWeights(EagerDispatchMode):
     """Large floating-point tensors that are made under this mode are fake, and so is what is computed from them."""
 
     def __init__(self) -> None:
         super().__init__()
         # The same look at the model comes before a measured run, where a write through numpy must not be a segfault.
         self._storage = FakeStorage(writable=True)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch's guard against compiling a dispatch mode would cost more time than the mode does.
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
+from shardbench.worker.patches.dispatch_mode import EagerDispatchMode
 from shardbench.worker.patches.patch import patch
 from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation, Ledger, local
 
@@ -113,7 +114,7 @@ def untracked() -> Iterator[None]:
         yield
 
 
-class Tracker(TorchDispatchMode):
+class Tracker(EagerDispatchMode):
     """The predicted mode overrides `observe_op`, `execute`, `record_storage`, `communicate` and `resize_storage`."""
 
     def __init__(self, device_type: str, ledger: Ledger | None = None) -> None:
@@ -129,11 +130,6 @@ class Tracker(TorchDispatchMode):
         self._sole_owner_uses: int | None = None
         # A GPU is tracked only after its timed steps, so older storages are recorded when they are first seen.
         self._starts_late = device_type == "cuda"
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch's guard against compiling a dispatch mode would cost more time than the tracking does.
-        return False
 
     def start(self) -> None:
         self.__enter__()

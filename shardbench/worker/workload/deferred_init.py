@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardbench.worker.patches.dispatch_mode import EagerDispatchMode
 from shardbench.worker.probe.tracker import tensors_in
 
 aten = torch.ops.aten
@@ -53,17 +53,12 @@ class Recipe:
         return self.apply(torch.empty(self.shape, dtype=self.dtype, device=device), generator)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(EagerDispatchMode):
     """Memory from `torch.empty` costs nothing until it is written, so writes to it are recorded instead of run."""
 
     def __init__(self) -> None:
         super().__init__()
         self._pending: dict[int, tuple[Tensor, Recipe]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch's guard against compiling a dispatch mode would cost more time than the recording does.
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
