@@ -8,31 +8,40 @@ from typing import Any
 REDACTED = "[redacted]"
 # A placeholder may carry a number, which keeps apart cases that differ only in a secret.
 PLACEHOLDER = re.compile(r"\[redacted( \d+)?\]")
-_SECRET_NAME = re.compile(r"(^|_)(secrets?|password|passwd|credentials?|(api|access|private|secret|auth)_?keys?)($|_)")
-# In a model's settings, a token is far more often a piece of text than a credential.
-_TOKENIZER_WORD = re.compile(
-    r"(^|_)(pad|padding|bos|eos|eot|unk|unknown|sep|cls|mask|blank|start|end|stop|special|image|video|audio)_token$"
+_SECRET_NAME = re.compile(
+    r"(^|_)(secrets?|password|passwd|pwd|passphrase|credentials?|auth|authorization"
+    r"|(api|access|private|secret|auth|license|wandb|openai|anthropic|aws|hf)_?keys?"
+    r"|(api|access|auth|bearer|session|refresh|hf|hub|github|gh|wandb)_?token)($|_)|^token$"
 )
-_SECRET_IN_TEXT = re.compile(r"(?<=://)[^/\s@]+@|\bhf_[A-Za-z0-9]{30,}")
+# A number is a size or a count, unless its name can mean nothing but a secret.
+_SECRET_NUMBER_NAME = re.compile(r"(^|_)(password|passwd|pwd|secret|(api|access)_?key)$")
+# In a model's settings, any other token or key is more often a piece of text, so its value decides.
+_MAYBE_SECRET_NAME = re.compile(r"(token|key)$")
+_SPECIAL_TOKEN = re.compile(r"<.{1,40}>|\[[A-Z_]+\]")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)[\w+/=.-]{8,}|[A-Za-z+/=.-]{20,}")
+_SECRET_IN_TEXT = re.compile(
+    r"(?<=://)[^/\s@]+@|\bhf_[A-Za-z0-9]{30,}|(?<=Bearer )[\w+/=.-]+"
+    r"|(?:(?<=[?&_]token=)|(?<=[?&_]key=)|(?<=[?&]sig=)|(?<=[?&-][Ss]ignature=))[^&\s]+"
+)
 # Replacing anything shorter would damage ordinary text.
 _MIN_SECRET_LENGTH = 8
 
 
 def _is_secret(name: str, value: Any) -> bool:
     # Both apiKey and api-key become api_key.
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    parts = [re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", part).lower() for part in name.split(".")]
     if value is None or isinstance(value, bool):
         return False
-    if _SECRET_NAME.search(name):
-        return True
-    if not isinstance(value, str) or not re.search(r"(^|_)token$", name):
-        return False
-    is_special_token = re.fullmatch(r"<.{1,40}>|\[[A-Z_]+\]", value) is not None
-    return not (is_special_token or _TOKENIZER_WORD.search(name))
+    if isinstance(value, int | float):
+        return _SECRET_NUMBER_NAME.search(parts[-1]) is not None
+    if any(map(_SECRET_NAME.search, parts)):
+        return not (isinstance(value, str) and _SPECIAL_TOKEN.fullmatch(value))
+    return isinstance(value, str) and bool(_MAYBE_SECRET_NAME.search(parts[-1]) and _LOOKS_RANDOM.fullmatch(value))
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
-    return _is_secret(name, value) or "_TOKEN_" in f"_{name.upper()}_"
+    # The shell's PWD is a folder and not a password.
+    return name != "PWD" and (_is_secret(name, value) or "_TOKEN_" in f"_{name.upper()}_")
 
 
 def _texts(value: Any) -> list[str]:

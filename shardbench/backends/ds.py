@@ -100,6 +100,9 @@ class DeepSpeed(Backend):
             return "DeepSpeed keeps bf16 master weights only at stage 1 or higher."
         if job.precision == "pure-bf16" and job.offloads_optimizer and job.optimizer_kernel != "deepspeed":
             return "DeepSpeed offloads bf16 master weights only to its own Adam; try optimizer_kernel=deepspeed."
+        has_fp32_state = flatten(job.deepspeed).get("bf16.bf16_optimizer_states") is False
+        if job.precision == "pure-bf16" and has_fp32_state and not job.offloads_optimizer:
+            return "Without offload, DeepSpeed's bf16 master weights need bf16.bf16_optimizer_states; set that key."
         return _zero_keys_limit(job) or _raw_optimizer_limit(job)
 
     def ranks_differ(self, job: Job) -> bool:

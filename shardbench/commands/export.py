@@ -169,6 +169,11 @@ def write_cases(cases: Sequence[Case], out: Path, allow_nearest: bool = True) ->
         if len(cases) > 1:
             folder = out / (name if names.count(name) == 1 else f"{name}-{number}")
         export = export_job(stored_jobs.job_of(case), allow_nearest)
+        if stored_jobs.has_earlier_tuning(case):
+            written.remarks.append(
+                f"{case.name}: It ran under an earlier release's matched tuning, and these files hold today's, which "
+                "differs for DeepSpeed. Run scenario.yaml to get their figures."
+            )
         contents |= {folder / file: content.encode() for file, content in export.files.items()}
         written.remarks.extend(f"{case.name}: {remark}" for remark in export.remarks)
         if "launch.sh" in export.files:

@@ -103,6 +103,9 @@ def resolve_gpu(asked: str | Mapping[str, Any]) -> Gpu:
 
 
 def _described(fields: Mapping[str, Any], default_name: str, origin: str) -> Gpu:
+    label = re.fullmatch(r"\s*(\d{1,4})\s*gb\s*", str(fields.get("memory")).lower())
+    if label and (card := smallest_sold_as(int(label[1]))):
+        fields = {**fields, "memory": card.memory_mib * MIB}
     try:
         return validate(Gpu, {"name": default_name, **fields})
     except UserError as error:

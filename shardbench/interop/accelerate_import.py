@@ -37,6 +37,21 @@ def _read_parallelism(imported: ImportedConfig, block: dict[str, Any]) -> None:
             imported.note(f"parallelism_config.{key}", "inert", "that kind of parallelism is off")
 
 
+def _check_mesh(imported: ImportedConfig, block: dict[str, Any]) -> None:
+    sizes = {key.removeprefix("parallelism_config_"): value for key, value in block.items()}
+    replicate = sizes.get("dp_replicate_size", 1)
+    shard = sizes.get("dp_shard_size", 1)
+    ranks = imported.settings.get("ranks")
+    if imported.errors or not all(type(size) is int for size in (replicate, shard)) or replicate * shard == 1:
+        return
+    if shard == 1:
+        imported.errors.append("parallelism_config has no dp_shard_size, so accelerate finds nothing to shard across.")
+    elif ranks is None:
+        imported.settings["ranks"] = replicate * shard
+    elif ranks != replicate * shard:
+        imported.errors.append(f"parallelism_config makes {replicate} x {shard} ranks, but num_processes is {ranks}.")
+
+
 def _read_processes(imported: ImportedConfig, config: dict[str, Any]) -> None:
     processes = config.get("num_processes")
     machines = config.get("num_machines") or 1
@@ -110,6 +125,13 @@ def read(imported: ImportedConfig, config: dict[str, Any]) -> None:
         accelerate_fsdp_import.read(imported, block_of(config, "fsdp_config"))
     _read_parallelism(imported, block_of(config, "parallelism_config"))
     _read_processes(imported, config)
+    if kind == "FSDP":
+        _check_mesh(imported, block_of(config, "parallelism_config"))
+    for name in ("fsdp_config", "deepspeed_config", "parallelism_config"):
+        if not isinstance(config.get(name), dict | None):
+            imported.reject(name, "rejected", "it must be a block of keys")
+    if kind == "MULTI_CPU" or config.get("use_cpu") is True:
+        imported.warn("The file trains on CPUs. That is left out: only --mode cpu does, and the others are for GPUs.")
     if kind == "NO":
         imported.settings["ranks"] = 1
         imported.warn("distributed_type is NO, so this is one process and nothing is sharded.", "ranks")

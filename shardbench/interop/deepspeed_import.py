@@ -67,6 +67,8 @@ _OLD_SPELLINGS = {
 OFFLOAD_DEVICE_KEYS = [f"{ZERO}.offload_optimizer.device", f"{ZERO}.offload_param.device"]
 # DeepSpeed reads these blocks only if they have a type.
 BLOCKS_NEEDING_A_TYPE = ("optimizer", "scheduler")
+_SIZE_SUFFIXES = ("_size", "_threshold", "_distance", "_parameters")
+_DECAYING_SCHEDULERS = ("WarmupDecayLR", "WarmupCosineLR")
 # The keys that become scenario keys, so that the command line can override them.
 _AS_SETTINGS = (
     deepspeed_export.PLAIN_KEYS
@@ -78,6 +80,11 @@ _AS_SETTINGS = (
 def optimizer_name(optimizer_key: str, raw_keys: dict[str, Any]) -> str:
     """Raw keys can name an optimizer of their own. Every Adam counts as one, whatever its kernel."""
     return str(flatten(raw_keys).get("optimizer.type", optimizer_key)).lower().removesuffix("w")
+
+
+def autocast_dtype(raw_keys: dict[str, Any]) -> str | None:
+    flat = flatten(raw_keys)
+    return str(flat.get("torch_autocast.dtype", "16 bits")) if flat.get("torch_autocast.enabled") else None
 
 
 def _unknown_in_strict_block(imported: ImportedConfig, key: str) -> bool:
@@ -108,6 +115,8 @@ def _is_passed_on(imported: ImportedConfig, flat: dict[str, Any], key: str, valu
     elif top in BLOCKS_NEEDING_A_TYPE and rest and flat.get(f"{top}.type") in (None, "auto"):
         imported.note(key, "inert", f"DeepSpeed ignores a {top} block that has no type")
         imported.warn(f"The {top} block has no type, so DeepSpeed ignores all of it.")
+    elif key.endswith(_SIZE_SUFFIXES) and top == ZERO and isinstance(value, str) and value != "auto":
+        imported.reject(key, "rejected", "it must be a number")
     elif top in _INERT:
         imported.note(key, "inert", _INERT[top])
     elif top in _REPORTERS:
@@ -260,6 +269,8 @@ def read(imported: ImportedConfig, config: dict[str, Any]) -> None:
     imported.backend = "ds"
     flat = flatten(config)
     kept = _passed_keys(imported, flat)
+    if kept.get("scheduler.type") in _DECAYING_SCHEDULERS and "scheduler.params.total_num_steps" not in kept:
+        imported.reject("scheduler.type", "rejected", "it needs scheduler.params.total_num_steps")
     stage = {} if flat.get(f"{ZERO}.stage") == "auto" else {f"{ZERO}.stage": 0}
     try:
         imported.settings |= deepspeed_export.to_settings(unflatten(stage | kept))

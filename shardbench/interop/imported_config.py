@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 Outcome = Literal["applied", "resolved", "inert", "rejected", "removed", "misspelt", "no equivalent"]
 
+_SWITCH = re.compile(r"enabled|bf16_master_weights_and_grads|bf16_optimizer_states")
+_SWITCH_SPELLINGS = {"1": True, "yes": True, "on": True, "0": False, "no": False, "off": False}
+
 
 @dataclass
 class ImportedConfig:
@@ -49,10 +52,16 @@ class ImportedConfig:
         return [key for key, (found, _) in self.keys.items() if found == outcome]
 
 
+def _as_switch(value: Any) -> Any:
+    """DeepSpeed reads these keys through pydantic, which takes many spellings of a bool."""
+    value = normalise(value)
+    return _SWITCH_SPELLINGS.get(str(value).lower(), value)
+
+
 def normalise(value: Any) -> Any:
     """One spelling for each value: 'True' is true, '1e8' and 1e8 are 100000000, and 'AUTO' is 'auto'."""
     if isinstance(value, dict):
-        return {key: normalise(item) for key, item in value.items()}
+        return {key: _as_switch(item) if _SWITCH.fullmatch(key) else normalise(item) for key, item in value.items()}
     if isinstance(value, list):
         return [normalise(item) for item in value]
     if isinstance(value, str):

@@ -93,6 +93,9 @@ def _read_deepspeed_block(imported: ImportedConfig, block: Mapping[str, Any], pr
         )
     imported.settings |= inner.settings
     imported.defaults |= {key: value for key, value in inner.defaults.items() if key not in imported.settings}
+    if "stage" not in imported.settings:
+        # This is what accelerate makes of a stage of "auto".
+        imported.defaults["stage"] = 2
     imported.total_batch = inner.total_batch
     imported.warnings |= inner.warnings
     imported.errors += inner.errors

@@ -153,6 +153,8 @@ def launch_script(job: Job, deepspeed_file: str | None, comments: list[str]) -> 
         "# usage: sh launch.sh SCRIPT [ARGUMENT...], for a script that reads TrainingArguments",
         "# Your arguments come last, so they win over the ones below.",
         *(f"# {' '.join(comment.split())}" for comment in comments),
+        "# The case ran transformers' own layers, which from_pretrained would swap for kernels from the Hub.",
+        'export USE_HUB_KERNELS="${USE_HUB_KERNELS:-NO}"',
         'here=$(dirname "$0")',
         "script=${1:-train.py}",
         'if [ "$#" -gt 0 ]; then shift; fi',

@@ -7,12 +7,13 @@ from shardbench.backends.limits import needs_unfused_optimizer
 from shardbench.backends.registry import BACKENDS
 from shardbench.documents import flatten, show
 from shardbench.errors import UserError
+from shardbench.interop.deepspeed_import import autocast_dtype
 from shardbench.planning import target_gpu
 from shardbench.planning.draft import Draft
 from shardbench.planning.layers import Origin
 from shardbench.planning.resolve import key_from_total_batch, uses_model_dtype
 from shardbench.schema.job import Job
-from shardbench.schema.scenario import Scenario
+from shardbench.schema.scenario import Scenario, is_function_reference
 from shardbench.schema.validation import validate
 from shardbench.units import join, plural
 
@@ -97,7 +98,7 @@ def _gpu_notes(draft: Draft, job: Job) -> list[str]:
     size = target_gpu.asked_size(scenario)
     notes = [size.note] if size and size.note else []
     if job.gpu and not scenario.gpu:
-        notes.append(f"Kernels and workspaces are those of the {job.gpu.name}; --gpu chooses another card.")
+        notes.append(f"Kernels and workspaces are torch's own for the {job.gpu.name}; --gpu chooses another card.")
     for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if os.environ.get(variable) and not mode.is_measured:
             notes.append(f"{variable} is left out: a prediction has the allocator's default settings.")
@@ -165,9 +166,33 @@ def _lora_targets(draft: Draft) -> list[str]:
     ]
 
 
+def _precision_notes(draft: Draft, job: Job) -> list[str]:
+    if dtype := autocast_dtype(job.deepspeed):
+        return [f"DeepSpeed's torch_autocast computes in {dtype}; precision={job.precision} describes the weights."]
+    # DeepSpeed and the FSDPs make fp32 master weights whatever the script has loaded, and DDP does not.
+    keeps_loaded_dtype = draft.imported and BACKENDS[job.backend].stages is None
+    if keeps_loaded_dtype and job.compute_dtype != job.master_dtype and job.facts.declared_dtype == "bfloat16":
+        return [
+            "Assumed: the script loads the model in float32. By default from_pretrained loads this one in bfloat16, "
+            "which DDP never upcasts, and which needs far less memory; for that, give --set precision=pure-bf16."
+        ]
+    return []
+
+
+def _prediction_notes(job: Job) -> list[str]:
+    if job.mode_info.is_measured:
+        return []
+    if job.facts.has_layer_drop:
+        return ["The model skips layers at random. The prediction is for a step that skips none."]
+    if is_function_reference(job.model):
+        return ["Assumed: the model does the same work on every rank and in every step, as only two steps are traced."]
+    return []
+
+
 def notes_for(draft: Draft, job: Job) -> list[str]:
     notes = [*job.facts.notes, *_left_open(draft, job), *_overrides(draft, job), *_raw_key_changes(draft, job)]
     notes += [*_total_batch(draft, job), *_unused_keys(draft), *_lora_targets(draft)]
+    notes += [*_precision_notes(draft, job), *_prediction_notes(job)]
     if needs_unfused_optimizer(job) and job.optimizer == "adamw" and draft.origin("optimizer_kernel") is None:
         notes.append("In fp16, accelerate cannot tell when a fused optimizer skips a step, so AdamW runs as foreach.")
     return [*notes, *draft.notes, *_warnings(draft), *_gpu_notes(draft, job)]

@@ -97,6 +97,9 @@ def _with_raw_keys_applied(job: Job) -> Job:
     relabelled = validate(Job, job.model_dump() | deepspeed_export.to_settings(config))
     # `offload: nvme` covers the optimizer and the parameters, so the exact devices are kept in the raw keys.
     raw_keys = job.deepspeed
+    # Likewise, pure-bf16 covers the master weights and the optimizer's state.
+    if flatten(raw_keys).get("bf16.bf16_master_weights_and_grads") is True:
+        raw_keys = merge(nest("bf16.bf16_optimizer_states", False), raw_keys)
     for key, implied in zip(OFFLOAD_DEVICE_KEYS, deepspeed_export.offload_devices(relabelled.offload), strict=True):
         if (device := flatten(config).get(key, "none")) != implied:
             raw_keys = merge(raw_keys, nest(key, device))

@@ -22,7 +22,15 @@ def job_of(case: Case) -> Job:
     if "accumulation" not in case.settings:
         # Format 1 began without this key, and such a job ran with the usual value.
         job = job.model_copy(update={"accumulation": usual_accumulation(job, BACKENDS[job.backend])})
+    if "given" not in case.settings:
+        # Nor did it say who set what, so every value that is not a default counts as the user's.
+        job = job.model_copy(update={"given": sorted(job.model_dump(exclude_defaults=True))})
     return job
+
+
+def has_earlier_tuning(case: Case) -> bool:
+    """Matched tuning changed in the release that began to store `given`."""
+    return case.job.tuning == "matched" and "given" not in case.settings
 
 
 def redacted_keys(job: Job) -> list[str]:

@@ -32,6 +32,8 @@ class ModelFacts(Frozen):
     declared_dtype: str | None = None
     # Whether the model can also take images or audio, and is given none.
     is_text_only: bool = False
+    # Whether its config has it skip layers at random while it trains.
+    has_layer_drop: bool = False
     # What the user should know about how the model was built.
     notes: list[str] = []
 

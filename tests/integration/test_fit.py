@@ -110,3 +110,12 @@ def test_a_failed_prediction_is_no_verdict_on_the_gpu(predict):
     answer = fit(predict, "80GB", hook={"name": "misbehave", "how": "host full", "step": 1}, **ONE_ROW)
     assert answer.conclusion().startswith("fit cannot tell")
     assert "this machine's memory" in " ".join(answer.notes)
+
+
+def test_only_deepspeed_is_searched_for_an_optimizer_that_only_it_has(predict, tmp_path):
+    file = written(
+        tmp_path, {"zero_optimization": {"stage": 2}, "optimizer": {"type": "Lion"}, "bf16": {"enabled": True}}
+    )
+    answer = fit(predict, "4.5GiB", config=file, **ONE_ROW | {"backends": ["ds", "fsdp"]})
+    assert [row["backend"] for row in answer.rows()] == ["ds"]
+    assert "Not searched" in repr(answer)

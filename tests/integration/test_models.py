@@ -53,6 +53,16 @@ def test_a_sharded_bf16_folder_with_tied_embeddings(cpu, tmp_path):
         ({"model": {"model_type": "whisper"}}, "This is a whisper model"),
         ({"model": {"architectures": ["LlamaForSequenceClassification"]}}, "declares LlamaForSequenceClassification"),
         ({"model": {"architectures": ["LlamaModel"]}}, "declares LlamaModel.*--set task=causal-lm"),
+        ({"model": {"architectures": ["LlavaLlamaForCausalLM"]}}, "declares LlavaLlamaForCausalLM"),
+        (
+            {
+                "model": {
+                    "architectures": ["OwnForCausalLM"],
+                    "auto_map": {"AutoModelForCausalLM": "own.OwnForCausalLM"},
+                }
+            },
+            "trust_remote_code",
+        ),
         ({"model": {"model_type": "gemma3"}}, "takes images"),
         ({"model": {"quantization_config": {"quant_method": "gptq", "bits": 4}}}, "asks for gptq"),
         ({"model": {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}}, "quantize=nf4"),

@@ -3,9 +3,11 @@
 import pytest
 
 from shardbench import UserError
+from shardbench.analysis.work import work_of
 from shardbench.backends.limits import why_unsupported
 from shardbench.documents import merge
 from shardbench.interop import deepspeed_export
+from shardbench.launcher.runner import new_case
 from shardbench.planning import flags
 from tests.planning import FACTS, FSDP, ZERO3, drafts_of, job_of, jobs_of, notes_of, written
 
@@ -157,3 +159,12 @@ def test_a_setting_that_does_not_mean_what_it_seems_to_is_noted(settings, note):
 def test_a_prediction_says_that_it_ignores_the_allocators_settings(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     assert "PYTORCH_ALLOC_CONF is left out" in notes_of(backends="ddp")
+
+
+def test_autocast_and_a_16_bit_checkpoint_under_ddp_are_not_passed_over(tmp_path):
+    file = written(tmp_path, NO_PRECISION | {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}})
+    assert "torch_autocast computes in bfloat16" in notes_of(file)
+    own, equivalent = (work_of(new_case(name, job)) for name, job in jobs_of(file, backends="fsdp2").items())
+    assert own["precision"] != equivalent["precision"]
+    file = written(tmp_path, {"distributed_type": "MULTI_GPU", "mixed_precision": "bf16"})
+    assert "--set precision=pure-bf16" in notes_of(file, facts=declaring("bfloat16"))

@@ -268,3 +268,30 @@ def test_inspect_does_not_approve_what_a_run_refuses(tmp_path, config, kind, mes
 def test_inspect_blames_no_file_for_ranks_that_it_leaves_open(tmp_path):
     config = {"train_batch_size": 10, "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 6}}
     assert inspect(written(tmp_path, config)).errors == []
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (FSDP | {"parallelism_config": {"parallelism_config_dp_replicate_size": 4}}, "nothing to shard across"),
+        (FSDP | {"parallelism_config": {"parallelism_config_dp_shard_size": 8}}, "1 x 8 ranks"),
+        (FSDP | {"fsdp_config": [1]}, "must be a block"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, "needs scheduler.params.total_num_steps"),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "5e8x"}}, "must be a number"),
+        ({"zero_optimization": {"stage": 2}, "bf16": {"enabled": 1, "bf16_master_weights_and_grads": 1}}, "states"),
+    ],
+)
+def test_a_file_that_its_library_refuses_is_not_approved(tmp_path, config, message):
+    assert message in " ".join(inspect(written(tmp_path, config)).errors)
+
+
+def test_a_switch_is_read_as_deepspeed_reads_it_and_sets_nothing_else(tmp_path):
+    assert job_of(written(tmp_path, {"bf16": {"enabled": 1}})).precision == "bf16"
+    job = job_of(written(tmp_path, ZERO3 | {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}))
+    assert deepspeed_export.to_config(job)["bf16"]["bf16_optimizer_states"] is False
+
+
+def test_accelerate_makes_stage_2_of_auto(tmp_path):
+    file = written(tmp_path, {"zero_optimization": {"stage": "auto"}}, "ds.json")
+    launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": str(file)}}
+    assert job_of(written(tmp_path, launcher)).stage == 2

@@ -9,12 +9,14 @@ import yaml
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+import shardbench
 from shardbench.backends.limits import why_unsupported
 from shardbench.commands import export
 from shardbench.interop import deepspeed_export
 from shardbench.planning import catalog, expansion
 from shardbench.schema.keys import Affects, keys_affecting
 from shardbench.schema.scenario import Options
+from tests.conftest import ROOT
 from tests.planning import job_for, job_of, written
 
 
@@ -204,3 +206,11 @@ def test_users_text_stays_text_in_the_launch_script(tmp_path):
     files = exported(backends="ddp", lora={"target_modules": ["a\ntouch ran", "$(touch ran)"]}).files
     assert launched_arguments(tmp_path, files)[0] == "launch"
     assert not [line for line in files["launch.sh"].splitlines() if "touch" in line and not line.startswith("#")]
+
+
+def test_a_result_of_the_first_release_keeps_its_settings_and_says_what_changed(tmp_path):
+    case = shardbench.load(ROOT / "tests/data/result-v1.json").record.cases[0]
+    case.job.grad_clip = 0.3
+    remarks = export.write_cases([case], tmp_path).remarks
+    assert "--max_grad_norm 0.3" in (tmp_path / "launch.sh").read_text()
+    assert "earlier release's matched tuning" in " ".join(remarks)

@@ -52,6 +52,7 @@ def test_an_ambiguous_or_unknown_name_is_refused():
 
 
 def test_a_file_describes_another_gpu(tmp_path):
+    assert job_of(backends="fsdp", gpu={"memory": "80GB", "capability": 9}).gpu_memory == 81008 * MIB
     (tmp_path / "a40.yaml").write_text("\ufeffmemory: 44 GiB\r\ncapability: 8.6\r\n")
     job = job_of(backends="fsdp", gpu=tmp_path / "a40.yaml")
     assert (job.gpu.name, job.gpu.capability, job.gpu_memory) == ("a40", (8, 6), 44 * GIB)

@@ -67,6 +67,11 @@ def test_a_damaged_job_is_refused_cleanly(recorded, tmp_path, job_keys):
 def test_only_secrets_are_redacted():
     plain = {"pad_token": "<pad>", "eos_token": "END", "new_token": "<|x|>", "max_tokens": "8", "token_pooling": "mean"}
     secret = {"token": "a", "hf_token": "b", "apiKey": "c", "api_key": 1234, "password": "e", "credentials": {"a": "f"}}
+    plain |= {"think_token": "think", "prompt_token": "###", "secret_dim": 64, "num_access_keys": 4, "text_key": "body"}
+    secret |= dict.fromkeys(
+        ["wandb_key", "Authorization", "passphrase", "accesstoken", "our_key", "our_token"], "x9f3k2m8q"
+    )
+    assert redact("https://host/a?token=abc&page=2") == "https://host/a?token=[redacted]&page=2"
     assert redact(plain | secret) == plain | dict.fromkeys(secret, "[redacted]")
 
 

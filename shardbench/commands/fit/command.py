@@ -194,6 +194,11 @@ def fit(
             Space(draft, facts, modes.ranks_for(draft, "predicted", gpu_count))
             for draft, facts in zip((start_draft, *drafts), models.facts, strict=True)
         )
+        left_out = []
+        if config:
+            # Only the file's own library may be able to do its maths, as with DeepSpeed's Lion.
+            left_out = [space.draft.name for space in spaces if _work(space.job) != _work(start.job)]
+            spaces = [space for space in spaces if space.draft.name not in left_out] or spaces
         _require_same_work([start, *spaces])
         launch.preload(launcher, "predicted", [], models.modules)
         mode = _final_mode(launcher, start)
@@ -206,6 +211,8 @@ def fit(
             with contextlib.suppress(OSError):
                 folder.rmdir()
             raise
+    if left_out:
+        answer.notes.append(f"Not searched, for lack of the file's optimizer or autocast: {', '.join(left_out)}.")
     answer.notes.extend(host_notes)
     if answer.setups:
         answer.notes.extend(_export_winner(answer, folder / "winner"))

@@ -7,6 +7,7 @@ Private torch APIs: op schemas, storage identity, the running backward pass, and
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from shardbench.worker.patches.patch import patch
 from shardbench.worker.prediction import torch_releases, workspaces
 from shardbench.worker.prediction.device import DeviceLedger
 from shardbench.worker.prediction.fake_storage import META, FakeStorage, empty_tensor
-from shardbench.worker.prediction.guesses import Guesses, Values
+from shardbench.worker.prediction.guesses import Guesses, Values, is_called_by_users_code
 from shardbench.worker.prediction.op_kinds import OpKind, kind_of, skip_write, written_arguments
 from shardbench.worker.probe.ledger import FIRST_DEVICE, ON_HOST, Allocation
 from shardbench.worker.probe.tracker import Tracker, map_tensors, payload_bytes, tensors_in
@@ -187,6 +188,9 @@ class FakeTensorTracker(Tracker):
         if op._schema.name in _CONSTANTS_LIKE:
             allocations = []
             self._output_values = Values.KNOWN
+        if op._schema.name == "aten::rand" and math.prod(args[0]) == 1 and is_called_by_users_code():
+            # One random number usually decides whether a layer is skipped, and later steps will draw others.
+            self._output_values = Values.DROPPED
         is_known = self._output_values == Values.KNOWN
         outputs = self._storage.infer(op, args, kwargs, self._real_elements if is_known else 0)
         if not _any_is_fake(allocations) and not outputs.any_is_large:
@@ -248,6 +252,10 @@ class FakeTensorTracker(Tracker):
             flat = self.ledger.reserve(FIRST_DEVICE, "communication", payload_bytes(args))
             self.ledger.resize(flat, 0)
         if not _any_is_fake(allocations):
+            if is_called_by_users_code():
+                # The other ranks' values are missing from the result.
+                for allocation in filter(None, allocations):
+                    allocation.values = max(allocation.values, Values.DROPPED)
             return op(*args, **kwargs)
         if op._schema.name == "c10d::alltoall_base_":
             # Its split sizes must add up to the lengths of the empty tensors below.

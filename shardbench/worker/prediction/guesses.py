@@ -1,6 +1,7 @@
 """What to do when Python reads a value that a prediction does not have, and would decide something by it."""
 
 import sys
+import traceback
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
@@ -12,7 +13,12 @@ from shardbench.errors import Unsupported
 
 # Their branches on activations only check for infinities and NaNs, so zeros take the side that training takes.
 _KNOWN_LIBRARIES = {"accelerate", "bitsandbytes", "deepspeed", "fairscale", "peft", "shardbench", "transformers"}
-_TRACER_MODULES = ("torch.", "shardbench.worker.prediction.", "shardbench.worker.probe.tracker")
+_TRACER_MODULES = (
+    "torch.",
+    "shardbench.worker.prediction.",
+    "shardbench.worker.probe.tracker",
+    "shardbench.worker.workload.deferred_init",
+)
 
 
 class Values(IntEnum):
@@ -33,6 +39,18 @@ def _reading_frame() -> FrameType | None:
     return frame
 
 
+def _is_library(frame: FrameType | None) -> bool:
+    return frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _KNOWN_LIBRARIES
+
+
+def is_called_by_users_code() -> bool:
+    return not _is_library(_reading_frame())
+
+
+def _is_initialising_weights() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.nn.init" for frame, _ in traceback.walk_stack(None))
+
+
 class Guesses:
     def __init__(self, notes: set[str]) -> None:
         self._notes = notes
@@ -40,21 +58,31 @@ class Guesses:
         self.may_hide_memory = False
 
     def check_read(self, tensors: list[Tensor], values: int, phase: str, decides_shape: bool) -> None:
-        if values == Values.KNOWN or phase not in ("forward", "backward"):
+        if values == Values.KNOWN or phase not in ("build", "forward", "backward"):
             return
         frame = _reading_frame()
-        is_library = frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _KNOWN_LIBRARIES
-        if phase == "backward" and is_library:
+        if phase == "build":
+            # A constructor can store what it has read, and branch on it later.
+            if frame and not _is_library(frame) and not _is_initialising_weights():
+                self._record_guess(frame)
+            return
+        if phase == "backward" and _is_library(frame):
             # The backends read gradient norms and overflow flags here, and zeros mean that the step goes ahead.
             return
         if decides_shape or any(tensor.dtype != torch.bool or tensor.numel() > 1 for tensor in tensors):
+            if frame and not _is_library(frame):
+                # The model may catch the exception and go on.
+                self._record_guess(frame)
             raise Unsupported(
                 "The model's shapes or control flow depend on computed values, such as expert routing, "
                 "which a prediction does not have; measure it in mode emulated or gpu."
             )
-        if frame is None or (is_library and values == Values.FROM_WEIGHTS):
+        if frame is None or (_is_library(frame) and values == Values.FROM_WEIGHTS):
             self._notes.add("Assumed: the model's checks of its activations go as they do when all are finite.")
-            return
+        else:
+            self._record_guess(frame)
+
+    def _record_guess(self, frame: FrameType) -> None:
         self.may_hide_memory = True
         self._notes.add(
             f"The model branches on a computed value at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}. The "

@@ -53,6 +53,8 @@ def _build(options: Options) -> Blueprint:
         raise UserError(
             f"Cannot build the model: {type(error).__name__}: {models.first_line(error)} Check its settings."
         ) from error
+    if blueprint.task and not options.task:
+        tasks.refuse_another_class(blueprint.config, type(blueprint.model).__name__)
     if isinstance(options.model, dict):
         models.refuse_unread_keys(options.model, blueprint.config, blueprint.model)
     limit = blueprint.config and models.max_length(blueprint.config, blueprint.model)
@@ -127,6 +129,7 @@ def facts_of(options: Options) -> ModelFacts:
         block_classes=sorted({type(block).__name__ for block in blueprint.blocks}),
         declared_dtype=blueprint.declared_dtype,
         is_text_only=bool(task and tasks.other_inputs(blueprint.config)),
+        has_layer_drop=bool(task and models.layer_drop_keys(blueprint.config)),
         notes=_task_notes(blueprint) + _adapter_notes(blueprint, options),
         flops_per_token=task.flops_per_token(model.to("meta"), options.seq_len) if task else None,
     )

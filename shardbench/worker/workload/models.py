@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardbench.errors import Unsupported, UserError, closest, suggest
+from shardbench.schema.job import Job
 from shardbench.schema.scenario import Options
 from shardbench.worker.workload.tasks import Task
 
@@ -82,7 +83,15 @@ def load_config(options: Options, online: bool) -> Any:
             for key, value in part.to_dict().items():
                 if _DROPOUT_KEY.search(key) and type(value) in (int, float):
                     setattr(part, key, options.dropout)
+    if isinstance(options, Job) and not options.mode_info.is_measured:
+        # Sooner or later a step skips no layer, and that step decides whether the job fits.
+        for key in layer_drop_keys(config):
+            setattr(config.get_text_config(), key, 0.0)
     return config
+
+
+def layer_drop_keys(config: Any) -> list[str]:
+    return [key for key, value in config.get_text_config().to_dict().items() if "layerdrop" in key and value]
 
 
 def declared_dtype(config: Any) -> str | None:

@@ -14,8 +14,8 @@ from shardbench.units import join
 
 _MASKED_SHARE = 0.15
 _IGNORED_LABEL = -100
-# A config may declare a class that transformers has since renamed, or that comes with the model's own code.
-_LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
+# Old configs declare classes that transformers has since renamed, such as T5WithLMHeadModel.
+_OLD_SUFFIXES = ("forcausallm", "withlmheadmodel", "lmheadmodel", "formaskedlm")
 
 
 def random_tokens(vocabulary: int, rows: range, length: int) -> Tensor:
@@ -125,6 +125,21 @@ def declared_class(config: Any) -> str | None:
     return config.architectures[0] if config.architectures else None
 
 
+def _is_old_name(config: Any, declared: str) -> bool:
+    family = type(config).__name__.removesuffix("Config").lower()
+    return not hasattr(transformers, declared) and declared.lower().removeprefix(family) in _OLD_SUFFIXES
+
+
+def refuse_another_class(config: Any, built: str) -> None:
+    """Without trust_remote_code, transformers builds its own class for the model type in place of the model's."""
+    declared = declared_class(config)
+    if declared and declared.lower() != built.lower() and not _is_old_name(config, declared):
+        raise UserError(
+            f"The config declares {declared}, from the model's own code, and without that code it would be built as "
+            f"{built}. If you trust the code, add --set trust_remote_code=true."
+        )
+
+
 def other_inputs(config: Any) -> str | None:
     """What the model takes beside text."""
     for inputs, prefixes in (("images", ("vision", "visual", "image")), ("audio", ("audio", "speech"))):
@@ -151,7 +166,7 @@ def choose(config: Any, asked: str | None) -> Task:
     for task in available:
         if declared and declared.lower() == str(task.class_name(config)).lower():
             return task
-    if declared is None or (declared.endswith(_LANGUAGE_MODEL_SUFFIXES) and not hasattr(transformers, declared)):
+    if declared is None or _is_old_name(config, declared):
         for task in available:
             if task.is_usual_for(config):
                 return task
