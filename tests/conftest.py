@@ -39,7 +39,13 @@ class Bench:
         return shardbench.run(scenario, server=self.server, **self.defaults | options)
 
     def plant(self, hook):
-        (self.server.scratch / "hook.json").write_text(json.dumps(hook or {}))
+        Path(os.environ["SHARDBENCH_TEST_HOOK"]).write_text(json.dumps(hook or {}))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hook_file(tmp_path_factory):
+    """It lies outside the fork server's own folder, which is replaced whenever the server restarts."""
+    os.environ["SHARDBENCH_TEST_HOOK"] = str(tmp_path_factory.mktemp("hooks") / "hook.json")
 
 
 def _bench(mode, tmp_path_factory):

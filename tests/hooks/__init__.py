@@ -16,7 +16,7 @@ _train = rank.train
 
 
 def train(job, reporter, rendezvous):
-    file = Path(sys.argv[1], "hook.json")
+    file = Path(os.environ["SHARDBENCH_TEST_HOOK"])
     hook = json.loads(file.read_text()) if file.exists() else {}
     here = {"backend": job.backend, "rank": int(os.environ["RANK"])}
     if hook and all(hook.pop(key, value) == value for key, value in here.items()):

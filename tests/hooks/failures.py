@@ -17,6 +17,11 @@ def misbehave(how, reporter, step=3, phase="backward", **_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(600)
 
+    def kill_server():
+        os.kill(os.getppid(), signal.SIGKILL)
+        # The ranks die only once the server has exited, and must not finish their steps before that.
+        time.sleep(600)
+
     def cut_line():
         reporter._events.write(b'{"event": "st')
         os._exit(3)
@@ -33,7 +38,7 @@ def misbehave(how, reporter, step=3, phase="backward", **_):
         "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
         "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
-        "kill server": lambda: os.kill(os.getppid(), signal.SIGKILL),
+        "kill server": kill_server,
         "exit 0": lambda: os._exit(0),
     }
     enter = Probe.enter

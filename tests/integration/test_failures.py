@@ -53,7 +53,9 @@ def test_a_lost_fork_server_is_replaced_and_secrets_are_not_stored(tmp_path, mon
     with bench.server:
         leaky = bench(model=SMALL, backends=["ddp"], hook={"name": "misbehave", "how": "raise"})
         result = bench(
-            model=SMALL, backends=["fsdp", "ddp"], hook={"name": "misbehave", "how": "kill server", "rank": 0}
+            model=SMALL,
+            backends=["fsdp", "ddp"],
+            hook={"name": "misbehave", "how": "kill server", "backend": "fsdp", "rank": 0},
         )
     assert statuses(result) == {"fsdp": "killed", "ddp": "ok"}
     assert "planted, with [redacted]" in leaky.rows()[0]["reason"]

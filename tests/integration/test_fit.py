@@ -76,6 +76,7 @@ def test_offload_is_recommended_only_if_the_host_can_hold_it(predict):
     answer = fit(predict, "3GiB", host_memory="6GiB", **tight)
     assert answer.rows() == []
     assert "It would fit on" in repr(answer)
+    assert "ran through Trainer" in " ".join(answer.notes)
 
 
 # One row of this length fills most of the GPU, so that the search for the largest batch is short.

@@ -9,7 +9,7 @@ from shardbench.analysis.work import work_of
 from shardbench.backends.registry import BACKENDS
 from shardbench.commands import export
 from shardbench.commands.fit import finalists, remedies
-from shardbench.commands.fit.finalists import Finalist
+from shardbench.commands.fit.finalists import Finalist, Outcomes
 from shardbench.commands.fit.predictor import Predictor
 from shardbench.commands.fit.recommendation import Recommendation, Setup
 from shardbench.commands.fit.search import Search
@@ -30,6 +30,7 @@ from shardbench.result import load
 from shardbench.schema import store
 from shardbench.schema.job import Job
 from shardbench.schema.modes import MODES, Mode
+from shardbench.schema.record import Run
 from shardbench.units import GIB, format_bytes, join, parse_memory_size, plural
 
 ASSUMED_HOST_BYTES_PER_GPU = 32 * GIB
@@ -94,11 +95,29 @@ def _scope_notes(start: Space, searches: Sequence[Search], predictions: int) -> 
         f"{plural(predictions, 'prediction')} covered {plural(setups, 'setup')} of "
         f"{join([*searched, 'the micro-batch'])}. A stage, offload or checkpointing that --set gives is kept."
     ]
+    if through_trainer := [space.draft.name for space in spaces if space.launch_settings.get("driver") == "trainer"]:
+        lines.append(f"{join(through_trainer)} ran through Trainer, as launch.sh does; --set driver changes that.")
     if start.draft.imported:
         lines.append(
             f"{start.draft.name} sets the batch, precision and optimizer. Its other settings are searched afresh."
         )
     return lines
+
+
+def _record_of(
+    launcher: Launcher, name: str, start: Space, ranked: Sequence[Finalist], outcomes: Outcomes, mode: Mode, run_id: str
+) -> Run:
+    """The result that fit stores: the best setup of each search, or the starting setup if nothing fits."""
+    drafts = [search.space.draft_for(candidate) for search, candidate in ranked] or [start.draft]
+    jobs = [search.space.job_for(candidate, mode) for search, candidate in ranked] or [start.job]
+    shown = [outcomes.cases[finalist] for finalist in ranked] or [outcomes.start]
+    run = recording.new_run(launcher, name, drafts, jobs, max(1, len(shown[0].launches)), run_id)
+    run.cases = [
+        outcome.model_copy(update={"name": described.name, "notes": described.notes})
+        for outcome, described in zip(shown, run.cases, strict=True)
+    ]
+    run.finished = True
+    return run
 
 
 def _recommend(
@@ -139,22 +158,10 @@ def _recommend(
     if not ranked:
         lines += remedies.remedies(predictor, [search for search in losers if not failures[search]])
 
-    drafts = [search.space.draft_for(candidate) for search, candidate in ranked] or [start.draft]
-    jobs = [search.space.job_for(candidate, mode) for search, candidate in ranked] or [start.job]
-    run = recording.new_run(launcher, name, drafts, jobs, 1, folder.name)
-    shown = [outcomes.cases[each] for each in ranked] or [outcomes.start]
-    run.cases = [
-        outcome.model_copy(update={"name": described.name, "notes": described.notes})
-        for outcome, described in zip(shown, run.cases, strict=True)
-    ]
-    run.repeats = max(1, len(shown[0].launches))
-    run.finished = True
+    run = _record_of(launcher, name, start, ranked, outcomes, mode, folder.name)
     store.save(run, folder)
-    lines = (
-        (notes.of_cases(run.cases) if ranked else run.cases[0].notes)
-        + lines
-        + _scope_notes(start, searches, predictor.count)
-    )
+    case_notes = notes.of_cases(run.cases) if ranked else run.cases[0].notes
+    lines = case_notes + lines + _scope_notes(start, searches, predictor.count)
     assert start.job.gpu_memory
     has_verdict = not all(failures.values())
     return Recommendation(load(folder), setups, outcomes.start, start.job.gpu_memory, is_timed, has_verdict, lines)

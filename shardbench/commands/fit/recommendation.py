@@ -125,8 +125,6 @@ class Recommendation:
             legend += f" Ranked by tokens/s: {labels.time(run)}."
         else:
             legend += " The order is not timed: it goes by offload, then recomputation, then collective traffic."
-        if through_trainer := [case.name for case in run.cases if case.settings["driver"] == "trainer"]:
-            legend += f" {join(through_trainer)} ran through Trainer, as launch.sh does; --set driver changes that."
         return legend
 
     def render(self, form: str = "table") -> str:

@@ -80,7 +80,7 @@ class Space:
         return resolve(self.draft, self.facts, "predicted", self.ranks)
 
     @cached_property
-    def _launch_settings(self) -> dict[str, Any]:
+    def launch_settings(self) -> dict[str, Any]:
         """The exported command starts a Trainer, so that is what must fit, unless the user chose a driver."""
         plain = {"checkpoint": "none"}
         if self.draft.origin("driver") or BACKENDS[self.draft.backend].distributed_type is None:
@@ -111,7 +111,7 @@ class Space:
         return {key: size for key, size in sizes.items() if f"{ZERO}.{key}" not in given}
 
     def draft_for(self, candidate: Candidate, **changes: Any) -> Draft:
-        return self.draft.with_layer(Origin.SEARCH, merge(self._launch_settings, self.settings(candidate) | changes))
+        return self.draft.with_layer(Origin.SEARCH, merge(self.launch_settings, self.settings(candidate) | changes))
 
     def job_for(self, candidate: Candidate, mode: Mode = "predicted", **changes: Any) -> Job:
         return resolve(self.draft_for(candidate, **changes), self.facts, mode, changes.get("ranks", self.ranks))
