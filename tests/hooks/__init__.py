@@ -5,7 +5,6 @@ A test names one function of this package's modules, and may limit it to one bac
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from shardbench.worker import rank
