@@ -4,6 +4,7 @@ from typing import Any
 
 from shardbench.backends.registry import BACKENDS
 from shardbench.documents import flatten
+from shardbench.interop.deepspeed_import import optimizer_name
 from shardbench.schema.job import Job
 from shardbench.schema.record import Effective, Rank
 
@@ -72,8 +73,7 @@ def _of_the_optimizer(job: Job) -> Effective:
     if job.optimizer_kernel != "deepspeed":
         expected["optimizer"] = _OPTIMIZER_CLASSES[job.optimizer]
     # SGD has no state, and the other optimizers of a raw config keep theirs as they please.
-    raw_optimizer = str(raw_keys.get("optimizer.type", "adam")).lower()
-    if job.optimizer != "sgd" and raw_optimizer in ("adam", "adamw"):
+    if job.optimizer != "sgd" and optimizer_name("adam", job.deepspeed) == "adam":
         expected["optimizer_state_dtype"] = job.master_dtype
     if job.mode_info.has_gpu_memory:
         expected["optimizer_device"] = "cpu" if job.offloads_optimizer else "cuda"

@@ -130,13 +130,15 @@ def _deepspeed_file(job: Job, allow_nearest: bool) -> Export:
 
 def export_job(job: Job, allow_nearest: bool = True) -> Export:
     """With `allow_nearest`, a file for a library that the job did not use holds that library's nearest setup."""
-    files = {"scenario.yaml": yaml.safe_dump(scenario_of(job), sort_keys=False)}
-    remarks = []
-    for key in stored_jobs.redacted_keys(job):
-        remarks.append(f"{key} was redacted as a secret, so it is left out. Give it again with --set {key}=VALUE.")
-    files["scenario.yaml"] = "".join(f"# {printable(remark)}\n" for remark in remarks) + files["scenario.yaml"]
-    if any(key.startswith("deepspeed.") for key in stored_jobs.redacted_keys(job)):
-        job = job.model_copy(update={"deepspeed": scenario_of(job).get("deepspeed", {})})
+    scenario = scenario_of(job)
+    redacted = stored_jobs.redacted_keys(job)
+    remarks = [
+        f"{key} was redacted as a secret, so it is left out. Give it again with --set {key}=VALUE." for key in redacted
+    ]
+    comments = "".join(f"# {printable(remark)}\n" for remark in remarks)
+    files = {"scenario.yaml": comments + yaml.safe_dump(scenario, sort_keys=False)}
+    if any(key.startswith("deepspeed.") for key in redacted):
+        job = job.model_copy(update={"deepspeed": scenario.get("deepspeed", {})})
     for part in (_launch_files(job, allow_nearest), _deepspeed_file(job, allow_nearest)):
         files |= part.files
         remarks += part.remarks

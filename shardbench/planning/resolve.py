@@ -95,11 +95,11 @@ def _with_raw_keys_applied(job: Job) -> Job:
         if block in config and not (isinstance(config[block], dict) and "type" in config[block]):
             raise UserError(f"DeepSpeed ignores deepspeed.{block} without a type. Add deepspeed.{block}.type.")
     relabelled = validate(Job, job.model_dump() | deepspeed_export.to_settings(config))
-    # `offload: nvme` covers the optimizer and the parameters, so the exact devices are kept in the raw keys.
     raw_keys = job.deepspeed
-    # Likewise, pure-bf16 covers the master weights and the optimizer's state.
+    # pure-bf16 covers the optimizer's state too, so raw keys that name only the master weights must turn that off.
     if flatten(raw_keys).get("bf16.bf16_master_weights_and_grads") is True:
         raw_keys = merge(nest("bf16.bf16_optimizer_states", False), raw_keys)
+    # `offload: nvme` covers the optimizer and the parameters, so the exact devices are kept in the raw keys.
     for key, implied in zip(OFFLOAD_DEVICE_KEYS, deepspeed_export.offload_devices(relabelled.offload), strict=True):
         if (device := flatten(config).get(key, "none")) != implied:
             raw_keys = merge(raw_keys, nest(key, device))
