@@ -38,7 +38,7 @@ def why_no_sync(job: Job) -> str:
     """Why a job accumulates under no_sync. It completes the sentence "It accumulates under no_sync, ..."."""
     if reason := BACKENDS[job.backend].why_no_sync_is_needed(job):
         return f"its only correct way here, because {reason}"
-    if job.driver != "native" and job.tuning == "library":
+    if job.has_accelerates_defaults:
         return "which is accelerate's default and can be changed with --set accumulation=reduce"
     return "as asked"
 

@@ -145,8 +145,7 @@ def _with_raw_keys_applied(job: Job) -> Job:
 def usual_accumulation(job: Job, backend: Backend) -> str:
     if backend.why_no_sync_is_needed(job):
         return "no_sync"
-    # accelerate accumulates under no_sync unless it is told otherwise, and matched tuning tells it otherwise.
-    if job.driver != "native" and job.tuning == "library" and not backend.why_no_sync_is_impossible(job):
+    if job.has_accelerates_defaults and not backend.why_no_sync_is_impossible(job):
         return "no_sync"
     return "reduce"
 

@@ -143,6 +143,11 @@ class Job(Options):
         return self.offload in ("optimizer", "all", "nvme")
 
     @property
+    def has_accelerates_defaults(self) -> bool:
+        """One of those is to accumulate under no_sync, and matched tuning would turn that off."""
+        return self.driver != "native" and self.tuning == "library"
+
+    @property
     def offloads_parameters(self) -> bool:
         return self.offload in ("parameters", "all", "nvme")
 

@@ -119,13 +119,14 @@ def _best_of_each_backend(context: _Context) -> Recommendation:
     wanted = _MEASURED_PER_SEARCH if is_timed else 1
     # A null GPU gives Triton's kernels no values, so it could not confirm a setup that uses Liger.
     runs_triton = not MODES[context.mode].uses_gpu or context.launcher.server.devices()[0].name != NULL_GPU
-    predicted_start = None if MODES[context.mode].is_measured else predictor.predict_later(start.job)
+    if not MODES[context.mode].is_measured:
+        predictor.side_job = start.job
     answers = predictor.drive({search: search.fastest_and_largest(wanted, runs_triton) for search in searches})
     shortlists = {search: found for search, (found, _) in answers.items()}
     largest = {search: trial for search, (_, trial) in answers.items() if trial}
     shortlist = [Finalist(search, trial) for search, found in shortlists.items() for trial in found]
-    if predicted_start:
-        start_case = predicted_start()
+    if not MODES[context.mode].is_measured:
+        start_case = predictor.side_case()
         cases = {finalist: finalist.searched_case() for finalist in shortlist}
     else:
         also_timed = [Finalist(*pair) for pair in largest.items()] if is_timed else []

@@ -1,6 +1,6 @@
 """Make the predictions that searches ask for."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardbench.commands.fit.search import Search, Trial
@@ -43,40 +43,39 @@ class Predictor:
         self._display = display
         self.count = 0
         self._fitting = 0
-        self._waiting: list[Job] = []
-        self._waited_for: list[Case] = []
+        # A job that is predicted beside the searches, when they leave a core idle, and then its case.
+        self.side_job: Job | None = None
+        self._side_case: Case | None = None
         # Every search that was begun, for a `fit` that is stopped.
         self.searches: list[Search] = []
 
     def _progress(self) -> str:
         return f"{plural(self.count, 'setup')} predicted, {self._fitting} within the GPU's memory"
 
-    def _try(self, wanted: Mapping[Trial, Search], other_jobs: Sequence[Job]) -> list[Case]:
-        """Returns the cases of the other jobs."""
+    def _try(self, wanted: Mapping[Trial, Search]) -> None:
+        jobs = list(map(eager_job, wanted))
+        # The searches' first answers come before all else, because a `fit` that is stopped shows those.
+        has_idle_core = self.count > 0 and len(jobs) % host.usable_cores() != 0
+        if self.side_job and not self._side_case and has_idle_core:
+            jobs.append(self.side_job)
         try:
-            cases = self._run([*map(eager_job, wanted), *other_jobs])
+            cases = self._run(jobs)
         except JobsInterrupted as interruption:
-            for (trial, search), case in zip(wanted.items(), interruption.cases, strict=False):
+            for (trial, search), case in zip(wanted.items(), interruption.cases[: len(wanted)], strict=True):
                 if case.status in ("ok", "oom_device"):
                     self.count += 1
                     search.learn(trial, case)
             raise
-        for (trial, search), case in zip(wanted.items(), cases, strict=False):
+        if len(cases) > len(wanted):
+            self._side_case = cases.pop()
+        for (trial, search), case in zip(wanted.items(), cases, strict=True):
             search.learn(trial, case)
         if cases:
             self._display.milestone(self._progress())
-        return cases[len(wanted) :]
 
-    def predict_later(self, job: Job) -> Callable[[], Case]:
-        """Predict the job beside the searches, when they leave a core idle. The function returns its case."""
-        self._waiting = [job]
-
-        def case() -> Case:
-            self._waited_for += self.predict(self._waiting)
-            self._waiting = []
-            return self._waited_for[-1]
-
-        return case
+    def side_case(self) -> Case:
+        assert self.side_job
+        return self._side_case or self.predict([self.side_job])[0]
 
     def predict(self, jobs: Sequence[Job]) -> list[Case]:
         if cases := self._run(jobs):
@@ -111,8 +110,5 @@ class Predictor:
                 # Liger's traces cannot be shared.
                 if not trial.candidate.liger:
                     wanted |= _on_other_gpus(trial, [search for search in unfinished if search not in answers])
-            # The searches' first answers come before all else, because a `fit` that is stopped shows those.
-            has_idle_core = self.count > 0 and len(wanted) % host.usable_cores() != 0
-            if cases := self._try(wanted, self._waiting if has_idle_core else []):
-                self._waited_for, self._waiting = cases, []
+            self._try(wanted)
         return {search: answers[search] for search in steps}
