@@ -23,6 +23,8 @@ from shardbench.worker.prediction import (
     flash_attention,
     rank_slices,
     saved_tensor_hooks,
+    scans,
+    sharding_rules,
     skipped_kernels,
 )
 from shardbench.worker.prediction.fake_tensors import FakeTensorTracker
@@ -151,6 +153,8 @@ def _predicted_world(job: Job, rendezvous: str) -> World:
     placement.install()
     saved_tensor_hooks.install(placement)
     fetch_order.install()
+    scans.install(tracker)
+    sharding_rules.install()
     rank_slices.install(placement, tracker, job.ranks)
     meter = PredictedMeter(job, tracker)
     return World(dist.get_rank(), job.ranks, torch.device("cuda", 0), meter, tracker, has_values=False)

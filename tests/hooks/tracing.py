@@ -13,7 +13,7 @@ from shardbench.worker.engines import uneven_shards
 from shardbench.worker.engines.base import Engine
 from shardbench.worker.patches import fake_process_group
 from shardbench.worker.patches.patch import patch
-from shardbench.worker.prediction import rank_slices
+from shardbench.worker.prediction import rank_slices, scans, sharding_rules
 from shardbench.worker.prediction.repeats import Repeats
 from shardbench.worker.probe.probe import Probe
 from tests.hooks.wrapping import before
@@ -57,6 +57,14 @@ def report_timeouts(reporter, **_):
 
 
 def take_no_shortcuts(**_):
-    """Trace every micro-batch, and every rank's slice."""
+    """Trace every micro-batch, every rank's slice and every layer's scan."""
+    scans.SCANS.clear()
+    patch(sharding_rules, "install", lambda: None, "the test compares with a full trace")
     patch(Repeats, "can_repeat", lambda repeats: False, "the test compares with a full trace")
     patch(rank_slices, "FEWEST_RANKS", math.inf, "the test compares with a full trace")
+
+
+def count_replayed_scans(reporter, **_):
+    replays = []
+    before(scans.Scan, "_replay", lambda *_: replays.append(None))
+    before(Probe, "report_done", lambda *_: reporter.report(replayed_scans=len(replays)))

@@ -1,5 +1,7 @@
 """A prediction leaves out work that repeats. Its figures must be those of a trace that leaves out nothing."""
 
+import json
+
 import pytest
 
 from shardbench.analysis import metrics
@@ -98,3 +100,59 @@ def test_zero_3_records_the_same_step_with_shared_slices(predict, tuning):
     full = ranks_of(predict(hook=FULL_TRACE, **options))["ds"]
     assert trace.unpack(short.step_trace) == trace.unpack(full.step_trace)
     assert (short.steps, short.anatomy) == (full.steps, full.anatomy)
+
+
+LINEAR_ATTENTION = {
+    "model_type": "qwen3_5_text", "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512, "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+}  # fmt: skip
+MAMBA = {"model_type": "mamba", "hidden_size": 512, "num_hidden_layers": 3, "vocab_size": 512}
+
+
+def assert_scans_are_replayed_exactly(predict, folder, is_replayed=True, **keys):
+    (folder / "job.yaml").write_text(json.dumps({"model": LINEAR_ATTENTION, "batch_size": 2, "seq_len": 300} | keys))
+    short = ranks_of(predict(folder / "job.yaml", hook={"name": "count_replayed_scans"}))
+    full = ranks_of(predict(folder / "job.yaml", hook=FULL_TRACE))
+    for name, rank in short.items():
+        assert bool(rank.replayed_scans) == is_replayed, name
+        assert rank.steps == full[name].steps, name
+        assert rank.anatomy.model_dump() == full[name].anatomy.model_dump(), name
+        assert rank.step_time.seconds == pytest.approx(full[name].step_time.seconds, rel=0.01), name
+        assert rank.step_time.model_flops == full[name].step_time.model_flops, name
+
+
+@pytest.mark.parametrize("keys", [{}, {"activation_checkpointing": True, "lora": {"r": 8}}], ids=str)
+def test_one_layers_scan_is_replayed_for_the_others(predict, tmp_path, keys):
+    assert_scans_are_replayed_exactly(predict, tmp_path, backends=["fsdp2"], **keys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"backends": ALL},
+        {"backends": ALL, "activation_checkpointing": True, "grad_accum": 2},
+        {"backends": ["ds", "fsdp"], "driver": "trainer", "activation_checkpointing": True},
+        {"backends": ["ddp", "fsdp2"], "precision": "fp32", "seq_len": 256, "batch_size": 1},
+        {"backends": ["ddp"], "precision": "fp16", "padding": 0.25},
+        {"backends": ["fsdp2"], "task": "dpo", "lora": {"r": 8}},
+        {"backends": ["ddp"], "lora": {"r": 8, "target_modules": ["in_proj_b"]}},
+        {"backends": ["fsdp2"], "model": LINEAR_ATTENTION | {"model_type": "qwen3_next", "num_experts": 16}},
+        {"backends": ["ds", "fsdp2", "ddp"], "model": MAMBA, "seq_len": 40, "lora": {"target_modules": ["in_proj"]}},
+        {"backends": ["ddp"], "model": MAMBA, "seq_len": 40, "is_replayed": False},
+        {"backends": ["fsdp2"], "activation_offload": True, "is_replayed": False},
+        {"backends": ["fsdp2"], "activation_checkpointing": "selective", "is_replayed": False},
+    ],
+    ids=lambda keys: str({key: value["model_type"] if key == "model" else value for key, value in keys.items()}),
+)
+def test_scans_are_the_same_in_any_job(predict, tmp_path, keys):
+    assert_scans_are_replayed_exactly(predict, tmp_path, **keys)
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_the_optimizer_records_the_same_step_with_one_search_for_strided_shards(predict, tensor_parallel):
+    options = {"model": SMALL, "backends": ["fsdp2"], "ranks": 4, "tensor_parallel": tensor_parallel}
+    short = ranks_of(predict(**options))["fsdp2"]
+    full = ranks_of(predict(hook=FULL_TRACE, **options))["fsdp2"]
+    assert (short.steps, short.step_trace) == (full.steps, full.step_trace)

@@ -1,7 +1,10 @@
 """The ledger of the predicted mode, which also tells the recorder about every allocation on a GPU."""
 
+import contextlib
+import gc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +24,14 @@ def _pinned_padding(size: int) -> int:
     return (1 << (size - 1).bit_length()) - size
 
 
+class Resized(NamedTuple):
+    """In a rehearsal, this stands among the recorder's entries for a change of the ledger."""
+
+    allocation: Allocation
+    had_memory: bool
+    size: int | tuple[int, ...]
+
+
 class DeviceLedger(Ledger):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -32,6 +43,28 @@ class DeviceLedger(Ledger):
         self.step_start = 0
         self._blocks: dict[Allocation, int] = {}
         self._block_numbers = itertools.count()
+        self.is_rehearsing = False
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Ops go to entries of their own, and take no memory. Their tensors have to be gone by the end."""
+        collects_garbage = gc.isenabled()
+        # The collector could free a tensor of the job, and the ledger would miss that.
+        gc.disable()
+        self.is_rehearsing = True
+        try:
+            with self.recorder.set_aside():
+                yield
+        finally:
+            self.is_rehearsing = False
+            if collects_garbage:
+                gc.enable()
+
+    def _rehearse_resize(self, allocation: Allocation, size: int | tuple[int, ...]) -> None:
+        entries: list[Any] = self.recorder.entries
+        entries.append(Resized(allocation, allocation.size > 0, size))
+        # A workspace can be empty on the job's GPU, and not on another.
+        allocation.size = size if isinstance(size, int) else max(*size, 1)
 
     def allocator(self, device: int) -> CachingAllocator:
         return self.replay.catch_up().allocators[device]
@@ -47,6 +80,9 @@ class DeviceLedger(Ledger):
         self.recorder.entries.append(trace.Allocate(block, device, self.recorder.stream, size))
 
     def resize(self, allocation: Allocation, size: int) -> None:
+        if self.is_rehearsing:
+            self._rehearse_resize(allocation, size)
+            return
         if allocation.is_pinned:
             self._live_bytes[ON_HOST] += _pinned_padding(size) - _pinned_padding(allocation.size)
         if allocation.location != ON_HOST and (size != allocation.size or size == 0):
@@ -71,8 +107,11 @@ class DeviceLedger(Ledger):
     def reserve_workspace(self, location: int, sizes: Sequence[int]) -> Allocation:
         """As `reserve`, with a size for the job's GPU and then one for each of its variants."""
         allocation = Allocation(location, "other")
-        self._allocate_block(allocation, tuple(sizes))
-        super().resize(allocation, sizes[0])
+        if self.is_rehearsing:
+            self._rehearse_resize(allocation, tuple(sizes))
+        else:
+            self._allocate_block(allocation, tuple(sizes))
+            super().resize(allocation, sizes[0])
         return allocation
 
     def use_on(self, tensor: torch.Tensor, stream: int) -> None:

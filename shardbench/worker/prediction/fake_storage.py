@@ -147,10 +147,13 @@ class FakeStorage:
     def _storage(self, layout: Layout) -> torch.UntypedStorage:
         if not layout.is_large:
             return _zeros(layout.storage_bytes, dtype=torch.uint8).untyped_storage()
-        if not self._ranges or len(self._ranges[-1]) < _OFFSET_RANGE + layout.storage_bytes:
-            self._map(layout.storage_bytes)
+        return self.fake(layout.storage_bytes)
+
+    def fake(self, size: int) -> torch.UntypedStorage:
+        if not self._ranges or len(self._ranges[-1]) < _OFFSET_RANGE + size:
+            self._map(size)
         address = self._ranges[-1].start + next(self._offsets)
-        return torch._C._construct_storage_from_data_pointer(address, CPU, layout.storage_bytes)
+        return torch._C._construct_storage_from_data_pointer(address, CPU, size)
 
     def _map(self, storage_bytes: int) -> None:
         """Take only the address space that is needed, because `ulimit -v` counts it although it uses no memory."""

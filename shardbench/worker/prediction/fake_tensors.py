@@ -155,6 +155,14 @@ class FakeTensorTracker(Tracker):
         allocation.values = self._output_values
         return allocation
 
+    def fake_storage(self, size: int, location: int, role: str, values: int) -> torch.UntypedStorage:
+        """A storage that no op has made."""
+        storage = self._storage.fake(size)
+        allocation = self.ledger.add(storage, location, role)
+        allocation.is_fake = True
+        allocation.values = values
+        return storage
+
     def observe_op(
         self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], allocations: Allocations
     ) -> Any:

@@ -35,7 +35,7 @@ class Recorder:
         # The arithmetic of the latest step, without recomputation.
         self.model_flops = 0
         self._node_size = job.node_size
-        self._events = 0
+        self.events = 0
         # By process group: its ranks, how many of them share this node, and the stream that NCCL would keep for it.
         self._groups: dict[str, tuple[int, int, int]] = {}
         # By the identity of a Work object: the object, which is kept so that it keeps that identity, and its event.
@@ -90,22 +90,35 @@ class Recorder:
         self.streams_to_join.clear()
         self._latest_node_stream = trace.MAIN_STREAM
 
-    def add(self, entry: trace.Timed) -> None:
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Record into an empty list, and then carry on as if nothing had happened."""
+        before = (self.entries, self.python_calls, self.model_flops, self.events)
+        self.entries = []
+        try:
+            yield
+        finally:
+            self.entries, self.python_calls, self.model_flops, self.events = before
+
+    def flush_calls(self) -> None:
         if self.python_calls:
             self.entries.append(trace.Calls(self.python_calls))
             self.python_calls = 0
+
+    def add(self, entry: trace.Timed) -> None:
+        self.flush_calls()
         self.entries.append(entry)
 
     def record_event(self, stream: int) -> int:
         self.add(trace.Record(stream))
-        self._events += 1
-        return self._events
+        self.events += 1
+        return self.events
 
     def wait_for_event(self, stream: int, event: int) -> None:
-        self.add(trace.Wait(stream, self._events - event))
+        self.add(trace.Wait(stream, self.events - event))
 
     def synchronize_event(self, event: int) -> None:
-        self.add(trace.Sync(self._events - event))
+        self.add(trace.Sync(self.events - event))
 
     def synchronize_stream(self, stream: int) -> None:
         self.synchronize_event(self.record_event(stream))

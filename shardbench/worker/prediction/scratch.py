@@ -36,7 +36,8 @@ class Scratch:
             # Until they were freed after each call, torch kept one for each thread and stream. On CUDA, the backward
             # pass has a thread of its own.
             owner = (library, torch._C._current_graph_task_id() != -1, location, self._ledger.recorder.stream)
-            if owner in self._kept:
+            # A rehearsal can keep nothing, and the layers before what it stands for have made the workspace by then.
+            if owner in self._kept or (self._ledger.is_rehearsing and not torch_releases.FREES_CUBLAS_WORKSPACES):
                 continue
             sizes = tuple(workspaces.cublas_bytes(gpu, library) for gpu in self._gpus)
             workspace = self._ledger.reserve_workspace(location, sizes)
