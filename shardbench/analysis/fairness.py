@@ -14,7 +14,7 @@ from shardbench.schema.keys import Affects
 from shardbench.schema.modes import describe_mode
 from shardbench.schema.optimizers import OPTIMIZERS
 from shardbench.schema.record import Case, Launch
-from shardbench.schema.scenario import is_function_reference
+from shardbench.schema.values import is_function_reference
 
 
 class Tolerance(NamedTuple):

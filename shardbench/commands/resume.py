@@ -18,7 +18,7 @@ from shardbench.result import Result, load
 from shardbench.schema import store
 from shardbench.schema.job import Job
 from shardbench.schema.record import METHOD, Environment, Run
-from shardbench.schema.scenario import is_function_reference
+from shardbench.schema.values import is_function_reference
 
 
 def _jobs_to_resume(run: Run, trust_code: bool) -> list[Job]:

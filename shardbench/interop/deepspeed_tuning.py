@@ -6,7 +6,7 @@ from typing import Any
 from shardbench.backends.ds import BACKEND
 from shardbench.documents import flatten
 from shardbench.schema.job import Job
-from shardbench.schema.scenario import is_function_reference
+from shardbench.schema.values import is_function_reference
 
 ZERO = "zero_optimization"
 DEFAULT_MAX_LIVE_PARAMETERS = 10**9

@@ -3,7 +3,7 @@
 from shardbench.schema.events import Replay
 from shardbench.schema.job import Job, Variant
 from shardbench.schema.record import Launch, Rank, Reading
-from shardbench.schema.scenario import is_function_reference
+from shardbench.schema.values import is_function_reference
 
 # Each replay takes a little time in the process that traced, so beyond this many another core does better.
 MAX_VARIANTS = 15

@@ -13,8 +13,9 @@ from shardbench.planning.draft import Draft
 from shardbench.planning.layers import Origin
 from shardbench.planning.resolve import key_from_total_batch, uses_model_dtype
 from shardbench.schema.job import Job
-from shardbench.schema.scenario import Scenario, is_function_reference
+from shardbench.schema.scenario import Scenario
 from shardbench.schema.validation import validate
+from shardbench.schema.values import is_function_reference
 from shardbench.units import join, plural
 
 # The keys that decide most of a job's memory. A reader must be told if the user did not choose one of them.

@@ -20,6 +20,7 @@ from shardbench.schema.mesh import Mesh
 from shardbench.schema.modes import MODES, Mode
 from shardbench.schema.optimizers import OPTIMIZERS
 from shardbench.schema.scenario import Options, Scenario
+from shardbench.schema.size_limits import data_past_limit
 from shardbench.schema.validation import validate
 from shardbench.simulation.costs import has_rates
 from shardbench.units import plural
@@ -169,6 +170,11 @@ def resolve(draft: Draft, facts: ModelFacts, mode: Mode, ranks: int) -> Job:
     settings = scenario.model_dump(include=set(Options.model_fields) - {"accumulation"})
     settings |= _decided_by_model(scenario, facts)
     settings |= _gpu_settings(scenario, mode) | _reach_total_batch(draft, ranks)
+    if excess := data_past_limit(scenario.model, settings["batch_size"], settings["grad_accum"], settings["seq_len"]):
+        raise UserError(
+            f"{draft.name}: for one of {plural(ranks, 'rank')}, {excess}. A global batch counts rows, not tokens. "
+            "Lower it, or give more --ranks."
+        )
     settings |= {
         "backend": backend.name,
         "mode": mode,

@@ -11,8 +11,8 @@ from shardbench.planning.resolve import usual_accumulation
 from shardbench.redact import PLACEHOLDER
 from shardbench.schema.job import Job
 from shardbench.schema.record import Case
-from shardbench.schema.scenario import is_function_reference
 from shardbench.schema.validation import validate
+from shardbench.schema.values import is_function_reference
 
 
 def job_of(case: Case, as_observed: bool = False) -> Job:

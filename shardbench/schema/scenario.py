@@ -11,7 +11,7 @@ from shardbench.errors import UserError
 from shardbench.schema.keys import Affects, key, keys_affecting
 from shardbench.schema.nested_keys import FsdpTuning, Images, Lora, as_images
 from shardbench.schema.optimizers import OptimizerName, implied_kernel, read_optimizer
-from shardbench.schema.size_limits import MAX_RANKS, why_too_deep, why_too_much_data
+from shardbench.schema.size_limits import MAX_MICRO_BATCHES, MAX_RANKS, data_past_limit, why_too_deep
 from shardbench.schema.values import (
     Bandwidth,
     Count,
@@ -25,6 +25,7 @@ from shardbench.schema.values import (
     WordOrNone,
     as_number,
     as_word,
+    is_function_reference,
     optional,
     read_prices,
 )
@@ -38,10 +39,6 @@ TaskName = Literal[
 Positive = Annotated[float, Field(gt=0), Number]
 _GroupSize = Annotated[int, Field(ge=1, le=MAX_RANKS), Number]
 _ARCHITECTURE = Affects.MODEL | Affects.FORWARD
-
-
-def is_function_reference(model: object) -> bool:
-    return isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model) is not None
 
 
 class Options(Frozen):
@@ -82,7 +79,7 @@ class Options(Frozen):
     audio_seconds: Annotated[float, Field(gt=0, le=36_000), Number] | None = key(
         None, _ARCHITECTURE, "the length of each row's audio, for `speech`", "the model's own window, or else 20"
     )
-    grad_accum: Annotated[int, Field(ge=1, le=4096), Number] = key(
+    grad_accum: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES), Number] = key(
         1, Affects.FORWARD, "micro-batches in each optimizer step"
     )
     precision: Annotated[Literal["fp32", "bf16", "fp16", "pure-bf16"], Word] = key(
@@ -336,11 +333,8 @@ class Scenario(Options):
     def _refuse_sizes_past_the_limits(self) -> "Scenario":
         if isinstance(self.model, dict) and (reason := why_too_deep(self.model)):
             raise UserError(reason)
-        # A model function makes its own batches, in which a row may be a few numbers.
-        if not is_function_reference(self.model) and (
-            reason := why_too_much_data(self.batch_size, self.grad_accum, self.seq_len)
-        ):
-            raise UserError(reason)
+        if excess := data_past_limit(self.model, self.batch_size, self.grad_accum, self.seq_len):
+            raise UserError(f"{excess}. That is one rank's share of a step, not the global batch. Lower one of them.")
         return self
 
 

@@ -85,3 +85,7 @@ Upper = BeforeValidator(_as_upper_case)
 Pattern = Annotated[str, AfterValidator(_require_pattern)]
 Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
 Probability = Annotated[float, Field(ge=0, lt=1), Number]
+
+
+def is_function_reference(model: object) -> bool:
+    return isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model) is not None

@@ -170,6 +170,9 @@ def test_a_key_with_thousands_of_dots_is_refused(tmp_path):
         ({"batch_size": 1024, "grad_accum": 1024}, "1,048,576 rows.*not the global batch"),
         ({"batch_size": 1024, "seq_len": 1 << 20}, "1,073,741,824 tokens"),
         ({"ranks": 20000}, "16384"),
+        ({"model": {"model_type": "swin", "depths": [2, 2, 1000, 100]}}, "depths is .*limit is 1,024 layers"),
+        ({"global_batch": 8_000_000, "ranks": 8}, "for one of 8 ranks, .*1,000,000 rows.*counts rows, not tokens"),
+        ({"global_batch": 80_000, "ranks": 8, "batch_size": 1}, "grad_accum is 10,000, and the limit is 4,096"),
     ],
 )
 def test_a_size_past_a_limit_is_refused_in_planning(settings, message):

@@ -9,7 +9,8 @@ from typing import Any
 
 from shardbench.documents import flatten, merge, nest, show
 from shardbench.interop.imported_config import ImportedConfig, ModelLoading
-from shardbench.schema.scenario import Scenario, is_function_reference
+from shardbench.schema.scenario import Scenario
+from shardbench.schema.values import is_function_reference
 
 _OFF: tuple[Any, ...] = (None, False, "", "none", "no", [], {})
 

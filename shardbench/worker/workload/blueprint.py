@@ -14,7 +14,8 @@ from shardbench.errors import Unsupported, UserError
 from shardbench.schema.effective import Effective
 from shardbench.schema.job import Job
 from shardbench.schema.nested_keys import Lora
-from shardbench.schema.scenario import Options, is_function_reference
+from shardbench.schema.scenario import Options
+from shardbench.schema.values import is_function_reference
 from shardbench.schema.worker_modules import LORA_MODULE
 from shardbench.worker.workload import custom, freezing, models, quantization, tasks, wrap_policy
 from shardbench.worker.workload.deferred_init import Recipe, Recorder
