@@ -4,7 +4,7 @@ import pytest
 
 import shardbench
 from shardbench import UserError
-from shardbench.analysis import timing
+from shardbench.analysis import metrics, timing
 from shardbench.commands.fit.estimates import Estimates
 from shardbench.commands.fit.predictor import Predictor
 from shardbench.commands.fit.search import HostMemory, Search
@@ -13,6 +13,7 @@ from shardbench.launcher import preflight
 from shardbench.launcher.local import LocalLauncher
 from shardbench.launcher.progress import Display
 from shardbench.planning import catalog, expansion
+from shardbench.units import format_bytes
 from tests.conftest import SMALL
 from tests.planning import FSDP, written
 
@@ -88,6 +89,12 @@ def test_a_chunked_loss_is_found_where_the_logits_do_not_fit(predict):
     model = SMALL | {"vocab_size": 100_000}
     answer = fit(predict, "3GiB", model=model, batch_size=1, backends=["fsdp2"], kernels="torch", offload="none")
     assert answer.rows()[0]["settings"]["loss"] == "chunked"
+
+
+def test_a_starting_setup_that_overflows_is_given_by_its_tensors(predict):
+    answer = fit(predict, "3700MiB", backends=["fsdp"], offload="none", **NO_LEVERS)
+    peak = format_bytes(metrics.training_peak(answer.start))
+    assert f"does not fit: its tensors take {peak}, before CUDA's" in " ".join(repr(answer).split())
 
 
 def test_the_winner_keeps_the_maths_and_fits_again_from_its_files(predict):

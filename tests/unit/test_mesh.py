@@ -106,6 +106,15 @@ def test_fit_tries_every_group_that_divides_the_ranks():
     assert {job.global_rows for job in jobs} == {6}
 
 
+def test_fit_splits_no_batch_that_its_ranks_could_share_as_whole_rows():
+    [draft] = drafts_of(backends="fsdp2", ranks=4, batch_size=2, seq_len=12288)
+    spaces = Space(draft, SPLITTABLE, 4).splits(4)
+    sizes = {space.job.mesh[2:]: {candidate.batch_size for candidate in space.candidates} for space in spaces}
+    assert (sizes[2, 1], sizes[1, 2]) == ({1}, {1, 2, 4})
+    [asked] = drafts_of(backends="fsdp2", ranks=4, batch_size=2, seq_len=12288, context_parallel=2)
+    assert {candidate.batch_size for candidate in Space(asked, SPLITTABLE, 4).candidates} == {1, 2}
+
+
 def test_advice_splits_rows_between_an_odd_number_of_ranks_before_it_asks_for_more():
     [first, *_] = remedies(*overflowed(ranks=5, seq_len=163840, gpu_memory="80GiB"))
     assert first.kind is Kind.SAME_MATHS

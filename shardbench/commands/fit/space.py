@@ -219,6 +219,9 @@ class Space:
                 axes[key] = (getattr(job, key),)
         rows = job.batch_size * job.grad_accum
         sizes = [size for size in range(1, min(rows, MAX_BATCH) + 1) if rows % size == 0 and rows // size <= MAX_BATCH]
+        if self.draft.origin("context_parallel") is Origin.SEARCH and job.context_parallel > 1:
+            # With whole rows, each rank would have as many tokens, and none of the exchanges.
+            sizes = [size for size in sizes if size % job.context_parallel]
         found = []
         for (stage, offload, checkpointing), size in itertools.product(itertools.product(*axes.values()), sizes):
             found += self._with_levers(Candidate(stage, offload, checkpointing, size, rows // size))
