@@ -34,6 +34,8 @@ class Moment(NamedTuple):
     state: float
     activations: float
     logits: float
+    # The part of the state that is only saved for backward, and that checkpointing therefore frees.
+    saved_weights: float = 0
 
 
 def _tokens(job: Job) -> int:
@@ -82,7 +84,7 @@ def _exchange_bytes(job: Job) -> float:
     return whole_rows + _BYTES_FOR_EXCHANGE * _tokens(job) * job.facts.hidden_size
 
 
-def _recorded_moments(traced: MemoryBreakdown) -> list[Moment]:
+def _recorded_moments(traced: MemoryBreakdown, job: Job) -> list[Moment]:
     recorded = traced.moments | traced.lesser_peaks
     all_gradients = max(roles.get("gradients", 0) for roles in recorded.values())
     always_there = traced.moments.get("between_steps", {}).get("other", 0)
@@ -101,7 +103,8 @@ def _recorded_moments(traced: MemoryBreakdown) -> list[Moment]:
             kind = "end"
         else:
             kind = "late" if roles.get("gradients", 0) > 0.6 * all_gradients else "early"
-        moments.append(Moment(kind, sum(roles.values()) - activations - logits, activations, logits))
+        saved_weights = model_state.weights_kept_by_autograd(job, roles.get("gathered", 0))
+        moments.append(Moment(kind, sum(roles.values()) - activations - logits, activations, logits, saved_weights))
     return moments
 
 
@@ -148,7 +151,7 @@ class Estimator:
         self._state = model_state.state_of(job)
         traced = metrics.breakdown(case)
         self.has_breakdown = traced is not None
-        self._moments = _recorded_moments(traced) if traced else _moments_from_sizes(job)
+        self._moments = _recorded_moments(traced, job) if traced else _moments_from_sizes(job)
         self._setup = metrics.setup_peak(case) or self._state.setup
         # The meter also sees what no tensor accounts for, such as cuBLAS's workspaces.
         highest = max(moment.state + moment.activations + moment.logits for moment in self._moments)
@@ -228,7 +231,7 @@ class Estimator:
         observed = [moment for moment in self._moments if moment.kind in ("early", "late")] or self._moments
         busiest = max(observed, key=lambda moment: moment.activations)
         state = busiest.state + self._state.late - getattr(self._state, busiest.kind)
-        return Moment("late", state, 0, 0)
+        return Moment("late", state, 0, 0, busiest.saved_weights)
 
     def largest_tensor(self, new: Job) -> float:
         """The default allocator can fail to find room for it although that much is free."""
@@ -247,6 +250,7 @@ class Estimator:
         moments = list(self._moments)
         if new.activation_checkpointing and not job.activation_checkpointing:
             moments.append(self._late_moment())
+            moments = [moment._replace(state=moment.state - moment.saved_weights) for moment in moments]
         elif not has_same_layout or not self.has_breakdown:
             moments.append(self._late_moment()._replace(activations=self._working))
         totals = []

@@ -3,7 +3,7 @@
 These are rough sums that lean high. Where a case has a breakdown, only their change from one job to another is used.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardbench.backends.registry import BACKENDS
 from shardbench.documents import flatten
@@ -142,20 +142,34 @@ def _fully_sharded(job: Job, sizes: _Sizes) -> State:
     )
 
 
+def _zero_setting(config: dict[str, Any], name: str, default: int) -> float:
+    value = config.get(f"{ZERO}.{name}", default)
+    return value if isinstance(value, int | float) else default
+
+
+def _gathered_by_zero_3(job: Job, sizes: _Sizes, config: dict[str, Any]) -> float:
+    limits = ("stage3_max_live_parameters", "stage3_max_reuse_distance")
+    kept = max(_zero_setting(config, name, DEFAULT_MAX_LIVE_PARAMETERS) for name in limits)
+    return sizes.compute * (sizes.largest_layer + min(kept, job.facts.parameters) + sizes.block)
+
+
+def weights_kept_by_autograd(job: Job, gathered: float) -> float:
+    """How much of what is gathered ZeRO-3 has let go of. A saved view keeps a weight, as in a layer of experts."""
+    if not (BACKENDS[job.backend].uses_deepspeed_config and job.stage == 3):
+        return 0
+    job = _one_part(job)
+    return max(0, gathered - _gathered_by_zero_3(job, _Sizes(job), flatten(deepspeed_export.to_config(job))))
+
+
 def _zero(job: Job, sizes: _Sizes) -> State:
     config = flatten(deepspeed_export.to_config(job))
-
-    def setting(name: str, default: int) -> float:
-        value = config.get(f"{ZERO}.{name}", default)
-        return value if isinstance(value, int | float) else default
-
     shard = sizes.trained / sizes.shards
     weights = sizes.compute * sizes.trained + sizes.frozen
     master = sizes.master * sizes.trained if sizes.master > sizes.compute else 0
     optimizer = 0 if job.offloads_optimizer else (master + sizes.moments) / sizes.shards
     gradient_bytes = 4 if config.get("data_types.grad_accum_dtype") == "fp32" else sizes.compute
     gradients = 0 if job.offloads_optimizer else gradient_bytes * shard
-    bucket = sizes.compute * setting("reduce_bucket_size", _DEEPSPEED_BUCKET)
+    bucket = sizes.compute * _zero_setting(config, "reduce_bucket_size", _DEEPSPEED_BUCKET)
     layer = sizes.compute * sizes.largest_layer
     # The largest gradient, or a full bucket, is copied for the reduction, and its shard is cast for the norm.
     in_flight = sizes.trained_share * (2 * layer + min(bucket, weights) + 8 * sizes.largest_layer / sizes.shards)
@@ -180,11 +194,10 @@ def _zero(job: Job, sizes: _Sizes) -> State:
         )
     sharded_weights = 0 if job.offloads_parameters else weights / sizes.shards
     resident = optimizer + gradients + bucket + sharded_weights
-    live = min(setting("stage3_max_live_parameters", DEFAULT_MAX_LIVE_PARAMETERS), job.facts.parameters)
-    reuse = min(setting("stage3_max_reuse_distance", DEFAULT_MAX_LIVE_PARAMETERS), job.facts.parameters)
-    gathered = layer + sizes.compute * (max(live, reuse) + sizes.block)
+    gathered = _gathered_by_zero_3(job, sizes, config)
     backward = resident + gathered + in_flight + sizes.compute * sizes.block * sizes.trained_share
-    sub_group = min(shard, setting("sub_group_size", _DEEPSPEED_SUB_GROUP) + sizes.largest_layer / sizes.shards)
+    sub_group_size = _zero_setting(config, "sub_group_size", _DEEPSPEED_SUB_GROUP)
+    sub_group = min(shard, sub_group_size + sizes.largest_layer / sizes.shards)
     casts = 0 if job.offloads_optimizer else (gradient_bytes + sizes.master) * sub_group
     is_loaded_whole = job.init != "deferred" or job.quantize != "none"
     return State(

@@ -14,11 +14,19 @@ from shardbench.report import summary
 MODEL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2, "num_attention_heads": 16}
 DEEP = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6}
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+EXPERTS = {
+    "model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 20,
+    "num_local_experts": 16, "num_key_value_heads": 4,
+}  # fmt: skip
 START = {"model": MODEL | {"vocab_size": 1000}, "backends": "fsdp2", "ranks": 8, "batch_size": 1, "gpu_memory": "8GiB"}
 # Each case, and what the first advice has to change.
 OVERFLOWS = {
     "logits": ({"model": {"vocab_size": 64000}, "seq_len": 8192}, {"loss"}),
     "activations": ({"model": DEEP, "seq_len": 32768}, {"activation_checkpointing"}),
+    "experts that ZeRO-3 gathered": (
+        {"model": EXPERTS, "backends": "ds", "ranks": 64, "seq_len": 1024, "gpu_memory": "6GiB"},
+        {"activation_checkpointing"},
+    ),
     "batch": ({"batch_size": 16, "seq_len": 4096, "activation_checkpointing": True}, {"batch_size", "grad_accum"}),
     "attention matrices": ({"attention": "eager", "seq_len": 8192}, {"attention"}),
     "replicated state": ({"model": WIDE, "backends": "ddp"}, {"backends"}),
