@@ -92,12 +92,12 @@ def test_batches_of_different_shapes_are_all_traced(predict, tmp_path):
     assert assert_same_figures(predict, model, backends=["ddp"], grad_accum=8) == [False]
 
 
-@pytest.mark.parametrize("tuning", ["matched", "library"])
-def test_zero_3_records_the_same_step_with_shared_slices(predict, tuning):
-    # 37 ranks divide no weight, so slices are padded, and some are empty.
-    options = {"model": {"num_hidden_layers": 1}, "backends": ["ds"], "ranks": 37, "tuning": tuning}
-    short = ranks_of(predict(**options))["ds"]
-    full = ranks_of(predict(hook=FULL_TRACE, **options))["ds"]
+@pytest.mark.parametrize(("backend", "tuning"), [("ds", "matched"), ("ds", "library"), ("fsdp2", "matched")])
+def test_the_same_step_is_recorded_with_shared_slices(predict, backend, tuning):
+    # 53 ranks divide no weight, so slices are padded, and some are empty.
+    options = {"model": {"num_hidden_layers": 1}, "backends": [backend], "ranks": 53, "tuning": tuning}
+    short = ranks_of(predict(**options))[backend]
+    full = ranks_of(predict(hook=FULL_TRACE, **options))[backend]
     assert trace.unpack(short.step_trace) == trace.unpack(full.step_trace)
     assert (short.steps, short.anatomy) == (full.steps, full.anatomy)
 

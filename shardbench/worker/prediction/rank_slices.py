@@ -1,8 +1,10 @@
-"""Keep ZeRO-3's loops over the ranks from making a prediction of many ranks slow.
+"""Keep the libraries' loops over the ranks from making a prediction of many ranks slow.
 
 For each weight, ZeRO-3 cuts a buffer into one slice for each rank, and joins the slices. All slices of a fake tensor
 read as zeros, so within those loops one view stands for all that have its length. DeepSpeed's own code still runs, each
 call is still counted, and the step that is recorded is the same.
+
+Private torch APIs: the function with which FSDP2 cuts a weight into shards.
 """
 
 import sys
@@ -87,6 +89,17 @@ def _patch_loops(placement: Placement, tracker: FakeTensorTracker, stage3: Any) 
     patch(stage3, "reduce_scatter_coalesced", lambda *args, **kwargs: sharing_slices(reduce, *args, **kwargs), _WHY)
 
 
+def _chunk_with_one_empty(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+    """FSDP2's set-up makes an empty tensor for each rank that gets none of a weight's rows. One serves for them all."""
+    chunks = list(torch.chunk(tensor, num_chunks, dim=dim))
+    return chunks + [chunks[0].new_empty(0)] * (num_chunks - len(chunks))
+
+
+def _patch_chunks(fsdp_param: Any) -> None:
+    patch(fsdp_param, "_chunk_with_empty", _chunk_with_one_empty, "FSDP2 makes a shard of each weight for every rank")
+
+
 def install(placement: Placement, tracker: FakeTensorTracker, ranks: int) -> None:
     if ranks >= FEWEST_RANKS:
         when_imported("deepspeed.runtime.zero.stage3", partial(_patch_loops, placement, tracker))
+        when_imported("torch.distributed.fsdp._fully_shard._fsdp_param", _patch_chunks)
