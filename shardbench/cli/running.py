@@ -188,6 +188,9 @@ def fit(
     except FitInterrupted as interruption:
         answer = interruption.answer
         code = 130
+    except KeyboardInterrupt:
+        notice("fit was stopped before it had anything to show.")
+        raise
     notice(f"Saved in {answer.result.path}\n")
     print(answer.render(form))
     if form in (Format.csv, Format.json):

@@ -208,3 +208,31 @@ def test_the_winner_of_a_compiled_job_is_exported_compiled(predict):
     predict.plant(None)
     answer = shardbench.fit("tiny", "4GiB", server=predict.server, out=predict.defaults["out"], quiet=True, **fixed)
     assert "compile: true" in (answer.result.path / "winner/scenario.yaml").read_text()
+
+
+# accelerate's FSDP2 cannot wrap T5's shared embedding.
+T5_ON_FSDP2 = {
+    "model": {"model_type": "t5", "d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2, "vocab_size": 50000},
+    "backends": ["fsdp2"],
+    "batch_size": 1,
+    "grad_accum": 2,
+}
+
+
+def skip_if_trainer_can_wrap_t5(predict):
+    if predict(driver="trainer", **T5_ON_FSDP2).ok:
+        pytest.skip("older releases of torch do not refuse a weight in two units")
+
+
+def test_a_model_that_trainer_cannot_wrap_is_searched_in_a_plain_loop(predict):
+    answer = fit(predict, "3.5GiB", **T5_ON_FSDP2 | NO_LEVERS)
+    assert answer.result.record.cases[0].settings["driver"] == "native"
+    assert "Launch it with: shardbench run" in " ".join(answer.notes)
+
+
+def test_a_failure_that_every_setup_shares_ends_the_search(predict):
+    skip_if_trainer_can_wrap_t5(predict)
+    answer = fit(predict, "80GB", driver="trainer", **T5_ON_FSDP2)
+    assert answer.conclusion().startswith("fit cannot tell")
+    [scope] = [note for note in answer.notes if " predictions covered " in note]
+    assert int(scope.split()[0]) <= 6

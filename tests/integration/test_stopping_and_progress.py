@@ -7,10 +7,12 @@ import subprocess
 import pytest
 
 import shardbench
+from shardbench.cli.app import app
 from shardbench.commands.fit.estimates import Estimates
+from shardbench.launcher.progress import Display
 from shardbench.launcher.runner import Runner
 from tests.conftest import SMALL, command, environment
-from tests.integration.test_fit import NO_LEVERS, fit
+from tests.integration.test_fit import NO_LEVERS, T5_ON_FSDP2, fit, skip_if_trainer_can_wrap_t5
 
 
 def test_progress_gives_the_same_verdict_as_the_table(predict, capsys):
@@ -79,3 +81,31 @@ def test_a_stop_while_a_search_takes_in_a_prediction_keeps_the_earlier_ones(pred
     with pytest.raises(KeyboardInterrupt) as stop:
         fit(predict, None, gpu="h100", model=SMALL, backends=["fsdp", "ddp"], driver="native", **NO_LEVERS)
     assert [row["backend"] for row in stop.value.answer.rows()] == ["fsdp"]
+
+
+def test_a_stopped_fit_keeps_the_starting_setup_and_says_why_the_others_failed(predict, monkeypatch):
+    def interrupt_when_one_fits(display, text, is_needed=False):
+        if "1 within" in text:
+            raise KeyboardInterrupt
+
+    skip_if_trainer_can_wrap_t5(predict)
+    monkeypatch.setattr(Display, "milestone", interrupt_when_one_fits)
+    monkeypatch.setattr("shardbench.hardware.host.usable_cores", lambda: 2)
+    monkeypatch.setattr("shardbench.commands.fit.space.trainer_is_likely_to_fail", lambda job: False)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        fit(predict, "80GB", **T5_ON_FSDP2)
+    answer = stop.value.answer
+    assert answer.conclusion().endswith("The starting setup (fsdp2) fits.")
+    assert "The last one failed" in " ".join(answer.notes)
+    assert [case.status for case in shardbench.load(answer.result.path).record.cases] == ["ok"]
+
+
+def test_a_fit_that_is_stopped_before_any_prediction_says_so(tmp_path, monkeypatch, capsys):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("shardbench.commands.fit.question.drafts_of", interrupt)
+    with pytest.raises(SystemExit) as end:
+        app(["fit", "tiny", "--gpu=h100", f"--out={tmp_path}"])
+    assert end.value.code == 130
+    assert "fit was stopped" in capsys.readouterr().err

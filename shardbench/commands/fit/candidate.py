@@ -28,6 +28,14 @@ class Candidate(NamedTuple):
         pulled = {name for name in self._field_defaults if getattr(self, name)}
         return pulled | {"selective"} if self.checkpointing == "selective" else pulled
 
+    def without_levers(self) -> "Candidate":
+        return Candidate(self.stage, self.offload, self.checkpointing is True, self.batch_size, self.grad_accum)
+
+    def needs_all_that_is_needed_by(self, other: "Candidate") -> bool:
+        """Of a backend's stages, offloads and checkpointing."""
+        has_offload = other.offload in ("none", self.offload)
+        return self.stage == other.stage and has_offload and bool(self.checkpointing) >= bool(other.checkpointing)
+
     def is_slowed_to_fit(self) -> bool:
         return self.offload != "none" or bool(self.checkpointing) or self.activation_offload
 

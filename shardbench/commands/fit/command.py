@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardbench.analysis import timing
-from shardbench.commands import export
-from shardbench.commands.fit import finalists, hardware, question, remedies, stopped
+from shardbench.commands.fit import files, finalists, hardware, question, remedies, stopped
 from shardbench.commands.fit.estimates import Estimates
 from shardbench.commands.fit.finalists import Finalist
 from shardbench.commands.fit.predictor import Predictor
@@ -126,7 +125,7 @@ def _best_of_each_backend(context: _Context) -> Recommendation:
     largest = {search: trial for search, (_, trial) in answers.items() if trial}
     shortlist = [Finalist(search, trial) for search, found in shortlists.items() for trial in found]
     if not MODES[context.mode].is_measured:
-        start_case = predictor.side_case()
+        start_case = predictor.side_case or predictor.predict([start.job])[0]
         cases = {finalist: finalist.searched_case() for finalist in shortlist}
     else:
         also_timed = [Finalist(*pair) for pair in largest.items()] if is_timed else []
@@ -210,31 +209,19 @@ def _best_so_far(context: _Context) -> Recommendation | None:
     else:
         cases = {finalist: cases[finalist] for finalist in finalists.best_of_each_search(cases)}
         setups = [Setup(trial.space.settings(trial.candidate), trial.room()) for _, trial in cases]
-    kept = cases or {finalist: finalist.searched_case() for finalist in stopped.leanest_overflows(searches)}
-    if not kept:
+    start_case = context.predictor.side_case
+    others = [] if start_case else stopped.last_trials(searches)
+    kept = cases or {finalist: finalist.searched_case() for finalist in stopped.leanest_overflows(searches) or others}
+    if not (kept or start_case):
         return None
-    result = _save(context._replace(mode="predicted"), kept, None, finished=False)
+    result = _save(context._replace(mode="predicted"), kept, start_case, finished=False)
     lines = notes.of_cases(result.record.cases, notes.of_job)
     undecided = [search for search in searches if search not in dict(cases.keys())]
     lines += [stopped.describe_undecided(search, compares_hardware) for search in undecided]
     if (context.folder / "measured").exists():
         lines.append(f"These figures are predicted. What was measured before the stop is in {context.folder}/measured.")
     kind = HardwareRecommendation if compares_hardware else Recommendation
-    return kind(result, setups, None, False, lines + _scope_notes(context, searches, "began on"))
-
-
-def _export(answer: Recommendation, folder: Path) -> list[str]:
-    """Only files for the setups that were checked are written, and none for their nearest equivalents."""
-    winner, *others = answer.result.record.cases
-    written = export.write_cases([winner], folder / "winner", allow_nearest=False)
-    best = "best setup so far" if answer.is_stopped else "winner"
-    lines = [*written.remarks, f"The {best} is in {folder / 'winner'}. Launch it with: {written.commands[0]}"]
-    for case, setup in zip(others, answer.setups[1:], strict=True):
-        if setup.roles:
-            own_folder = folder / store.slug(setup.roles[0]).lower()
-            export.write_cases([case], own_folder, allow_nearest=False)
-            lines.append(f"{case.name} is in {own_folder}.")
-    return lines
+    return kind(result, setups, start_case, False, lines + _scope_notes(context, searches, "began on"))
 
 
 def fit(
@@ -274,13 +261,11 @@ def fit(
                 raise
             answer = so_far
     answer.notes.extend(host_notes)
-    if answer.setups:
-        answer.notes.extend(_export(answer, folder))
+    try:
+        files.write(answer, folder)
+    except KeyboardInterrupt:
+        answer.notes.append("fit was stopped while it wrote its files, so some may be missing.")
+        raise stopped.FitInterrupted(folder, answer) from None
     if answer.is_stopped:
         raise stopped.FitInterrupted(folder, answer)
-    if asked.compares_hardware and any(row["hours"] for row in answer.rows()):
-        from shardbench.report.figures import gallery
-
-        gallery.save(answer.plot(), folder / "cost.png")
-        answer.notes.append(f"{folder / 'cost.png'} plots these setups.")
     return answer

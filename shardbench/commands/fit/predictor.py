@@ -13,6 +13,8 @@ from shardbench.schema.record import Case
 from shardbench.units import plural
 
 Answer = TypeVar("Answer")
+# Any other status may be the stop's own doing.
+_FINISHED = ("ok", "oom_device")
 
 
 def eager_job(trial: Trial, **changes: Any) -> Job:
@@ -45,7 +47,7 @@ class Predictor:
         self._fitting = 0
         # A job that is predicted beside the searches, when they leave a core idle, and then its case.
         self.side_job: Job | None = None
-        self._side_case: Case | None = None
+        self.side_case: Case | None = None
         # Every search that was begun, for a `fit` that is stopped.
         self.searches: list[Search] = []
 
@@ -56,26 +58,25 @@ class Predictor:
         jobs = list(map(eager_job, wanted))
         # The searches' first answers come before all else, because a `fit` that is stopped shows those.
         has_idle_core = self.count > 0 and len(jobs) % host.usable_cores() != 0
-        if self.side_job and not self._side_case and has_idle_core:
+        if self.side_job and not self.side_case and has_idle_core:
             jobs.append(self.side_job)
         try:
             cases = self._run(jobs)
         except JobsInterrupted as interruption:
             for (trial, search), case in zip(wanted.items(), interruption.cases[: len(wanted)], strict=True):
-                if case.status in ("ok", "oom_device"):
+                if case.status in _FINISHED:
                     self.count += 1
                     search.learn(trial, case)
+            if len(jobs) > len(wanted) and interruption.cases[-1].status in _FINISHED:
+                self.count += 1
+                self.side_case = interruption.cases[-1]
             raise
         if len(cases) > len(wanted):
-            self._side_case = cases.pop()
+            self.side_case = cases.pop()
         for (trial, search), case in zip(wanted.items(), cases, strict=True):
             search.learn(trial, case)
         if cases:
             self._display.milestone(self._progress())
-
-    def side_case(self) -> Case:
-        assert self.side_job
-        return self._side_case or self.predict([self.side_job])[0]
 
     def predict(self, jobs: Sequence[Job]) -> list[Case]:
         if cases := self._run(jobs):

@@ -119,7 +119,7 @@ class Recommendation:
     def plot(self) -> "Figure":
         return self.result.plot()
 
-    def _against_the_start(self, best: Row) -> str:
+    def _against_the_start(self, best: Row | None) -> str:
         assert self.start
         start = case_row(self.result.record, self.start)
         has_other_driver = self.start.settings["driver"] != self.result.record.cases[0].settings["driver"]
@@ -133,6 +133,8 @@ class Recommendation:
             return f"The {name} gave no figures: {labels.status(self.start)}."
         if not (start["fit"] or describe_mode(self.start.mode).is_measured):
             return f"The {name} got no verdict."
+        if not best:
+            return f"The {name} fits."
         if not best["tokens_per_second"] or labels.is_on_null_gpu(self.result.record):
             return f"The {name} fits too."
         gain = best["tokens_per_second"] / start["tokens_per_second"]
@@ -152,7 +154,8 @@ class Recommendation:
         if not self.is_stopped:
             return self._verdict()
         if not self.setups:
-            return "fit was stopped before it found a setup that fits. One may still exist."
+            start = f" {self._against_the_start(None)}" if self.start else ""
+            return f"fit was stopped before its search found a setup that fits. One may still exist.{start}"
         return f"fit was stopped, so a better setup may exist. Of those predicted so far: {self._verdict()}"
 
     def _verdict(self) -> str:

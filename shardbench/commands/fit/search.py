@@ -53,6 +53,13 @@ def has_no_verdict(case: Case) -> bool:
     return case.status != "oom_device" and (case.status != "ok" or metrics.fit(case) is None)
 
 
+def _would_fail_again(failed: Candidate, case: Case, candidate: Candidate) -> bool:
+    """What keeps a lever from working would do so again. Without a lever, a crash would stop every candidate."""
+    if case.status == "unsupported" and not failed.levers():
+        return candidate.needs_all_that_is_needed_by(failed)
+    return failed.levers() <= candidate.levers()
+
+
 def _peak(case: Case) -> int:
     return max(metrics.training_peak(case) or 0, metrics.setup_peak(case) or 0)
 
@@ -126,8 +133,7 @@ class Search:
             if other_space is not space:
                 continue
             if has_no_verdict(case):
-                # What keeps a lever from working would do so again. Without a lever, it would stop every candidate.
-                if other.levers() <= candidate.levers() and (other.levers() or case.status != "unsupported"):
+                if _would_fail_again(other, case, candidate):
                     return True
                 continue
             if other.saves_at_least_as_much_as(candidate) and self._peaks[Trial(space, other)] > room:
@@ -169,6 +175,16 @@ class Search:
             self._unsupported.add(trial)
         return None
 
+    def _control(self) -> Trial | None:
+        """If only failures have come so far, the last one without its levers shows whether those are to blame."""
+        if len(self.tried) < 2 or not all(map(has_no_verdict, self.tried.values())):
+            return None
+        space, failed = list(self.tried)[-1]
+        plain = failed.without_levers()
+        if Trial(space, plain) in self.tried or plain not in space.candidates or not space.is_supported(plain):
+            return None
+        return Trial(space, plain)
+
     def _is_stuck(self, wanted: int, since: int) -> bool:
         found = self.ranked()
         return len(found) >= wanted and self._proposed - max(since, self._proposed_before[found[0]]) >= _PATIENCE
@@ -193,7 +209,8 @@ class Search:
                 for trial in trials + self._second_chances
                 if trial not in self.tried and not self.cannot_hold(trial, share)
             ]
-            if not (trial := self._next_trial(untried, self.ranked(or_tightly), wanted, share, gain)):
+            trial = self._control() or self._next_trial(untried, self.ranked(or_tightly), wanted, share, gain)
+            if not trial:
                 return
             self._proposed += 1
             yield trial

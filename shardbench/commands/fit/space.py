@@ -39,6 +39,11 @@ SPLIT_KEYS = ("context_parallel", "tensor_parallel")
 _SEARCHED_OFFLOADS = ("none", "optimizer", "all")
 
 
+def trainer_is_likely_to_fail(job: Job) -> bool:
+    """accelerate's FSDP2 makes a unit of the embedding and the head, which some models lack or share with others."""
+    return BACKENDS[job.backend].fsdp_version == 2 and not job.facts.suits_accelerates_fsdp2
+
+
 def without_file_tuning(draft: Draft, backend: str) -> Draft:
     """A config file is a setup to start from. Its maths stays, and the way that it runs is searched afresh."""
     assert draft.imported
@@ -113,6 +118,8 @@ class Space:
         """The exported command starts a Trainer, so that is what must fit, unless the user chose a driver."""
         plain = {"checkpoint": "none"}
         if self.draft.origin("driver") or BACKENDS[self.draft.backend].distributed_type is None:
+            return plain
+        if trainer_is_likely_to_fail(self.job):
             return plain
         settings = {key: value for key, value in trainer_settings(self.job).items() if not self.draft.origin(key)}
         limit_in_a_plain_loop = why_unsupported(self.job.model_copy(update=plain))

@@ -7,7 +7,7 @@ from shardbench.analysis import metrics
 from shardbench.commands.fit.finalists import Finalist
 from shardbench.commands.fit.hardware import gpu_label
 from shardbench.commands.fit.recommendation import Recommendation, describe_setup
-from shardbench.commands.fit.search import Search, Trial
+from shardbench.commands.fit.search import Search, Trial, has_no_verdict
 from shardbench.launcher.recording import Interrupted
 from shardbench.units import format_bytes, plural
 
@@ -49,6 +49,10 @@ def leanest_overflows(searches: Sequence[Search]) -> list[Finalist]:
     return found
 
 
+def last_trials(searches: Sequence[Search]) -> list[Finalist]:
+    return [Finalist(search, list(search.tried)[-1]) for search in searches if search.tried]
+
+
 def describe_undecided(search: Search, names_hardware: bool) -> str:
     """For a search that has found nothing yet, which does not mean that nothing fits."""
     space = search.spaces[0]
@@ -56,6 +60,9 @@ def describe_undecided(search: Search, names_hardware: bool) -> str:
     if not search.tried:
         return f"{name}: no setup was predicted."
     line = f"{name}: nothing fitted in {plural(len(search.tried), 'prediction')}."
+    last = list(search.tried.values())[-1]
+    if has_no_verdict(last) and last.reason:
+        line += f" The last one failed: {last.reason}"
     for _, trial in leanest_overflows([search]):
         peak = format_bytes(metrics.training_peak(search.tried[trial]))
         line += f" The leanest needs {peak}: {describe_setup(trial.space.settings(trial.candidate))}."
