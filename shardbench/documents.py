@@ -73,6 +73,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple | range):
+        # The slice keeps a huge range from being counted or written out.
+        if value[MAX_VALUES:]:
+            raise ValueError(f"a list holds more than {MAX_VALUES:,} values")
         return [_plain(item, depth + 1) for item in value]
     if not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f"{value!r} is not text, a finite number, a list or a mapping")

@@ -156,6 +156,11 @@ def test_sizes_and_shares_need_their_units():
             parse(text)
 
 
+def test_a_huge_range_to_vary_is_refused_without_being_written_out():
+    with pytest.raises(UserError, match="more than 20,000 values"):
+        jobs_of(vary={"seq_len": range(2, 10**30)})
+
+
 def test_a_key_with_thousands_of_dots_is_refused(tmp_path):
     with pytest.raises(UserError, match="more than 20 levels"):
         drafts_of(tmp_path, CLEAN, "deepspeed" + ".a" * 3000 + "=1")
