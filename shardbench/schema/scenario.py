@@ -309,7 +309,7 @@ class Scenario(Options):
         None,
         Affects.FORWARD,
         "the rows of one step on all ranks together; it decides `batch_size`, or `grad_accum` if that is given",
-        "what those two and the ranks make",
+        "`batch_size` x `grad_accum` x the data-parallel ranks",
     )
     backends: Annotated[list[Annotated[str, Word]], Field(min_length=1), Listed] = key(
         ["ds", "fairscale", "fsdp", "fsdp2"],
