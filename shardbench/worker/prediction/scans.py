@@ -104,6 +104,10 @@ class _Gather(Function):
         return None, None, None, *context.make_gradients(context.saved_tensors[0])
 
 
+def _autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+
 def _owner_of_saved_tensor_hooks() -> str | None:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if hooks is None:
@@ -134,8 +138,7 @@ class Scan:
         if hooks not in (None, _DROPS_SAVED, _RECOMPUTES_SAVED) or not self._can_replay(list(tensors.values())):
             return self._function(*args, **kwargs)
         forms = tuple((name, form_of(tensor, self._ledger)) for name, tensor in tensors.items())
-        autocast_dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-        call = _Call(forms, options, torch.is_grad_enabled(), hooks is not None, autocast_dtype)
+        call = _Call(forms, options, torch.is_grad_enabled(), hooks is not None, _autocast_dtype())
         keeps_saved = hooks != _DROPS_SAVED
         key = (call, keeps_saved, self._ledger.phase)
         if key not in self._forwards:
@@ -242,9 +245,10 @@ class Scan:
 
     def _replay_backward(self, call: _Call, gradients: list[Tensor | None], saved: Tensor) -> list[Tensor | None]:
         forms = tuple(None if gradient is None else form_of(gradient, self._ledger) for gradient in gradients)
-        if (call, forms) not in self._backwards:
-            self._backwards[call, forms] = self._rehearse_backward(call, forms)
-        backward = self._backwards[call, forms]
+        key = (call, forms, _autocast_dtype(), self._ledger.phase)
+        if key not in self._backwards:
+            self._backwards[key] = self._rehearse_backward(call, forms)
+        backward = self._backwards[key]
         with untracked():
             slots = saved.untyped_storage().slots
         if torch._C._autograd._get_current_graph_task_keep_graph():
