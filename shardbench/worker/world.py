@@ -21,6 +21,7 @@ from shardbench.worker.prediction import (
     cuda_stub,
     fetch_order,
     flash_attention,
+    inference_mode,
     rank_slices,
     saved_tensor_hooks,
     scans,
@@ -153,6 +154,7 @@ def _predicted_world(job: Job, rendezvous: str) -> World:
     placement.install()
     saved_tensor_hooks.install(placement)
     fetch_order.install()
+    inference_mode.install()
     scans.install(tracker)
     sharding_rules.install()
     rank_slices.install(placement, tracker, job.ranks)

@@ -79,3 +79,11 @@ def test_linear_attention_matches_null_gpus(predict):
         "linear attention ds lora": case(80, "ds", model, seq_len=2048, **LORA, **RECOMPUTE),
     }
     check(predict, cases, compare.measure_on_null_gpus(cases))
+
+
+@pytest.mark.gpu
+def test_a_pass_under_inference_mode_matches_the_visible_gpu(predict):
+    teacher = {"model": "tests.accuracy.teacher:build", "ranks": 1, "batch_size": 8, "seq_len": 2048}
+    # autocast would cache its copies of trainable weights, but not under inference mode.
+    cases = {f"frozen={each}": case(90, "ddp", model_args={"is_frozen": each}, **teacher) for each in (True, False)}
+    check_on_the_visible_gpu(predict, cases, cases)
