@@ -108,7 +108,8 @@ def _launch_files(job: Job, allow_nearest: bool) -> Export:
         return Export({}, [f"There is no accelerate.yaml or launch.sh, as they would launch another job: {reason}"])
     if "init" in changes:
         remarks.append("accelerate has no deferred init for FSDP, so rank 0 loads the whole model on its host.")
-    remarks.append(f"The script must {join(trainer_export.left_to_the_script(job))}.")
+    if duties := trainer_export.left_to_the_script(job):
+        remarks.append(f"The training script that you give to launch.sh must {join(duties)}.")
     remarks += trainer_export.differences(job)
     if job.nodes > 1:
         remarks.append(f"Run it on each of the {job.nodes} nodes, with MACHINE_RANK and MAIN_PROCESS_IP set.")

@@ -1,5 +1,7 @@
 """`fit`, on real predictions."""
 
+from collections import Counter
+
 import pytest
 
 import shardbench
@@ -49,7 +51,44 @@ def test_no_setup_that_fits_is_much_faster_than_the_one_that_the_search_finds(pr
     everything = dict(zip(space.candidates, predictor.predict(list(map(space.job_for, space.candidates))), strict=True))
     seconds = {candidate: timing.of_case(case).seconds for candidate, case in everything.items() if search.fits(case)}
     assert len(seconds) < len(everything)
+    # These figures keep setups from being tried, so they must never be too high.
+    for candidate, case in everything.items():
+        assert 0 < Estimates().likely_bytes(space, candidate) <= metrics.training_peak(case)
     assert seconds[found.candidate] <= 1.07 * min(seconds.values())
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Every trial that a search takes in, with its case."""
+    made = {}
+    learn = Search.learn
+
+    def note_and_learn(search, trial, case):
+        made[trial] = case
+        learn(search, trial, case)
+
+    monkeypatch.setattr(Search, "learn", note_and_learn)
+    return made
+
+
+def test_where_memory_is_tight_few_setups_are_tried_and_none_misses_by_far(predict, trials):
+    answer = fit(predict, "5GiB", backends=["ds", "fairscale", "fsdp"], driver="native", kernels="torch")
+    assert len(answer.rows()) == 3
+    assert len(trials) <= 12
+    assert all(metrics.training_peak(case) < 1.5 * trial.room() for trial, case in trials.items())
+
+
+def test_a_backend_that_was_no_faster_is_not_tried_on_every_number_of_gpus(predict, trials):
+    work = NO_LEVERS | {"ranks": "auto", "batch_size": 1, "stage": 2, "driver": "native"}
+    fit(predict, None, gpu="h100", backends=["ds", "fsdp2"], **work)
+    counts = Counter(trial.space.draft.name for trial in trials if trial.space.ranks > 1)
+    assert counts["ds"] < counts["fsdp2"]
+
+
+def test_eager_attention_gets_a_note_unless_the_user_chose_it(predict):
+    work = ONE_ROW | {"model": ONE_ROW["model"] | {"model_type": "gemma2", "head_dim": 16}}
+    assert "--set attention=flash_attention_2" in " ".join(fit(predict, "5GiB", **work).notes)
+    assert "flash_attention_2" not in " ".join(fit(predict, "5GiB", attention="eager", **work).notes)
 
 
 def test_several_gpus_give_the_fewest_the_fastest_and_the_cheapest(predict):
@@ -100,6 +139,7 @@ def test_a_starting_setup_that_overflows_is_given_by_its_tensors(predict):
 def test_the_winner_keeps_the_maths_and_fits_again_from_its_files(predict):
     answer = fit(predict, "4GiB", backends=["fsdp", "fsdp2"], **NO_LEVERS)
     assert "does not fit" in answer.conclusion()
+    assert "The training script that you give to launch.sh must" in " ".join(answer.notes)
     assert "The order is not timed" in " ".join(repr(answer).split())
     for row in answer.rows():
         assert row["settings"]["batch_size"] * row["settings"]["grad_accum"] == 4
@@ -196,7 +236,9 @@ def test_only_deepspeed_is_searched_for_an_optimizer_that_only_it_has(predict, t
 def test_rows_or_layers_are_split_when_nothing_else_fits_and_never_against_the_users_word(predict, key, work):
     work = NO_LEVERS | work | {"backends": "ds", "batch_size": 1, "offload": "none", "activation_checkpointing": True}
     limit = "6.5GiB" if key == "context_parallel" else "5GiB"
-    [best] = fit(predict, limit, **work).result.record.cases
+    answer = fit(predict, limit, **work)
+    assert any(note.startswith("It also tried") and key in note for note in answer.notes)
+    [best] = answer.result.record.cases
     assert best.status == "ok"
     assert best.settings[key] > 1
     assert best.global_rows == WORK["ranks"]

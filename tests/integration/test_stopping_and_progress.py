@@ -97,6 +97,7 @@ def test_a_stopped_fit_keeps_the_starting_setup_and_says_why_the_others_failed(p
     answer = stop.value.answer
     assert answer.conclusion().endswith("The starting setup (fsdp2) fits.")
     assert "The last one failed" in " ".join(answer.notes)
+    assert "It also tried" not in " ".join(answer.notes)
     assert [case.status for case in shardbench.load(answer.result.path).record.cases] == ["ok"]
 
 

@@ -44,6 +44,25 @@ class Candidate(NamedTuple):
         is_alike = (self.offload, self.stage, self.grad_accum > 1) == (other.offload, other.stage, other.grad_accum > 1)
         return is_alike and not self.activation_offload
 
+    def has_no_more_overhead_than(self, other: "Candidate") -> bool:
+        """In what a rough estimate of the time misses, which includes how much Liger gains."""
+        # Stage 2 reduces more often than stage 1 only if it accumulates.
+        stage = 1 if (self.stage, self.grad_accum) == (2, 1) else self.stage
+        is_no_worse = stage <= other.stage and self.batch_size >= other.batch_size and self.liger >= other.liger
+        return self.offload == other.offload and is_no_worse
+
+    def is_no_slower_than(self, other: "Candidate") -> bool:
+        """The other only saves more memory, by means that never save time."""
+        is_alike = (self.stage, self.offload, self.liger) == (other.stage, other.offload, other.liger)
+        return is_alike and all(ours <= theirs for ours, theirs in zip(self._savings(), other._savings(), strict=True))
+
+    def keeps_no_more_of_a_row_than(self, other: "Candidate") -> bool:
+        return (
+            CHECKPOINTING.index(self.checkpointing) >= CHECKPOINTING.index(other.checkpointing)
+            and self.liger >= other.liger
+            and self.activation_offload >= other.activation_offload
+        )
+
     def _savings(self) -> tuple[int, ...]:
         return (
             self.stage,

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardbench.analysis import timing
-from shardbench.commands.fit import files, finalists, hardware, question, remedies, stopped
+from shardbench.commands.fit import files, finalists, hardware, question, remedies, scope, stopped
 from shardbench.commands.fit.estimates import Estimates
 from shardbench.commands.fit.finalists import Finalist
+from shardbench.commands.fit.largest_batch import fastest_and_largest
 from shardbench.commands.fit.predictor import Predictor
 from shardbench.commands.fit.question import Question
 from shardbench.commands.fit.recommendation import HardwareRecommendation, Recommendation, Setup
 from shardbench.commands.fit.search import ASSUMED_HOST_BYTES_PER_GPU, HostMemory, Search
-from shardbench.commands.fit.space import LEVERS, MAX_BATCH, SEARCHED_KEYS, SPLIT_KEYS
+from shardbench.commands.fit.space import MAX_BATCH
 from shardbench.commands.run import PathLike
 from shardbench.hardware import host
 from shardbench.hardware.gpus import NULL_GPU
@@ -28,7 +29,7 @@ from shardbench.result import Result, load
 from shardbench.schema import store
 from shardbench.schema.modes import MODES, Mode
 from shardbench.schema.record import Case
-from shardbench.units import format_bytes, join, parse_memory_size, plural
+from shardbench.units import format_bytes, parse_memory_size
 
 _MEASURED_PER_SEARCH = 3
 
@@ -62,24 +63,8 @@ def _host_memory(given: int | None, mode: Mode) -> tuple[HostMemory, list[str]]:
     return memory, [f"Offload is held to {amount}; --host-memory changes that."]
 
 
-def _scope_notes(context: _Context, searches: Sequence[Search], verb: str = "covered") -> list[str]:
-    spaces = [space for search in searches for space in search.spaces]
-    searched = [key for key in SEARCHED_KEYS if any(key not in space.fixed_keys() for space in spaces)]
-    searched += [key for lever, (key, _) in LEVERS.items() if any(lever in space.open_levers for space in spaces)]
-    setups = sum(len(space.candidates) for space in spaces)
-    lines = [
-        f"{plural(context.predictor.count, 'prediction')} {verb} {plural(setups, 'setup')} of "
-        f"{join([*searched, 'the micro-batch'])}. Any of these keys that --set gives is kept."
-    ]
-    if splits := [key for key in SPLIT_KEYS if any(key in space.open_splits for space in spaces)]:
-        lines.append(f"It also tried {join(splits)} wherever nothing else fitted, or that promised to be faster.")
-    if any(space.job.compile for space in spaces):
-        lines.append("The search went by the eager figures. Compiled, more setups may fit, and their order may differ.")
-    through_trainer = [space.draft.name for space in spaces if space.launch_settings.get("driver") == "trainer"]
-    if through_trainer:
-        names = join(list(dict.fromkeys(through_trainer)))
-        lines.append(f"{names} ran through Trainer, as launch.sh does; --set driver changes that.")
-    return lines + context.asked.notes
+def _scope_notes(context: _Context, searches: Sequence[Search], is_stopped: bool = False) -> list[str]:
+    return scope.describe(searches, context.predictor.count, is_stopped) + context.asked.notes
 
 
 def _save(context: _Context, cases: Mapping[Finalist, Case], start_case: Case | None, finished: bool = True) -> Result:
@@ -120,7 +105,7 @@ def _best_of_each_backend(context: _Context) -> Recommendation:
     runs_triton = not MODES[context.mode].uses_gpu or context.launcher.server.devices()[0].name != NULL_GPU
     if not MODES[context.mode].is_measured:
         predictor.side_job = start.job
-    answers = predictor.drive({search: search.fastest_and_largest(wanted, runs_triton) for search in searches})
+    answers = predictor.drive({search: fastest_and_largest(search, wanted, runs_triton) for search in searches})
     shortlists = {search: found for search, (found, _) in answers.items()}
     largest = {search: trial for search, (_, trial) in answers.items() if trial}
     shortlist = [Finalist(search, trial) for search, found in shortlists.items() for trial in found]
@@ -221,7 +206,7 @@ def _best_so_far(context: _Context) -> Recommendation | None:
     if (context.folder / "measured").exists():
         lines.append(f"These figures are predicted. What was measured before the stop is in {context.folder}/measured.")
     kind = HardwareRecommendation if compares_hardware else Recommendation
-    return kind(result, setups, start_case, False, lines + _scope_notes(context, searches, "began on"))
+    return kind(result, setups, start_case, False, lines + _scope_notes(context, searches, is_stopped=True))
 
 
 def fit(

@@ -74,7 +74,9 @@ def search_hardware(
     # Ranks that share a batch each count its rows.
     rows = first.rows * first.job.mesh.ranks_per_batch
     same_rows = [count for count in counts if rows % count == 0 and rows // count <= MAX_BATCH]
-    search([_on_ranks(spaces, count) for spaces in spaces_by_gpu for count in same_rows])
+    # The most GPUs go first. Something soon fits there, and shows the other searches which backends are worth a trial.
+    for some_counts in (same_rows[-1:], same_rows[:-1]):
+        search([_on_ranks(spaces, count) for spaces in spaces_by_gpu for count in some_counts])
 
     def unserved() -> list[Sequence[Space]]:
         served = [finalist.trial.space.job.gpu for finalist in finalists]
@@ -85,6 +87,9 @@ def search_hardware(
     for count in (count for count in counts if count > rows):
         search([[split for space in spaces for split in space.splits(count)] for spaces in unserved()])
         search([_on_ranks(spaces, count) for spaces in unserved()])
+    gpus = [spaces[0].job.gpu for spaces in spaces_by_gpu]
+    searches.sort(key=lambda each: (gpus.index(each.spaces[0].job.gpu), each.spaces[0].ranks))
+    finalists.sort(key=lambda finalist: searches.index(finalist.search))
     return finalists, searches
 
 

@@ -13,6 +13,8 @@ from shardbench.schema.record import Case
 from shardbench.units import plural
 
 Answer = TypeVar("Answer")
+# A row keeps the same on every backend, so the other searches wait for what these show.
+_BLIND_GUESSES_AT_ONCE = 2
 # Any other status may be the stop's own doing.
 _FINISHED = ("ok", "oom_device")
 
@@ -107,6 +109,9 @@ class Predictor:
                     wanted[trial] = search
                 except StopIteration as end:
                     answers[search] = end.value
+            guesses = [trial for trial, search in wanted.items() if search.is_blind_guess(trial)]
+            for trial in guesses[_BLIND_GUESSES_AT_ONCE:]:
+                del wanted[trial]
             for trial in list(wanted):
                 # Liger's traces cannot be shared.
                 if not trial.candidate.liger:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from shardbench.backends.limits import why_unsupported
 from shardbench.backends.registry import BACKENDS
+from shardbench.commands.fit.bounds import least_state_bytes
 from shardbench.commands.fit.candidate import CHECKPOINTING, Candidate
-from shardbench.commands.fit.estimates import least_state_bytes
 from shardbench.commands.fit.predictor import Predictor, eager_job
 from shardbench.commands.fit.search import Search, Trial, has_no_verdict
 from shardbench.commands.fit.space import Space

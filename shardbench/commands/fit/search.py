@@ -1,13 +1,15 @@
 """Search some spaces on the same GPUs for the fastest setup that fits. A search proposes trials, and never runs one."""
 
+import math
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 from shardbench.analysis import metrics
+from shardbench.backends.registry import BACKENDS
 from shardbench.commands.fit import step_times
 from shardbench.commands.fit.candidate import Candidate
 from shardbench.commands.fit.estimates import Estimates
-from shardbench.commands.fit.space import MAX_BATCH, Space
+from shardbench.commands.fit.space import Space
 from shardbench.hardware import capacity
 from shardbench.schema.record import Case
 from shardbench.units import GIB
@@ -33,6 +35,11 @@ class Trial(NamedTuple):
     def handicap(self) -> float:
         changes = len(self.candidate.levers()) + (1 if self.space.job.mesh.ranks_per_batch > 1 else 0)
         return _WORTHWHILE_GAIN**changes * self.backend_handicap()
+
+    def order_among_equals(self) -> tuple[int, ...]:
+        """The more frugal is the likelier to fit, and the newer FSDP is usually the faster."""
+        newness = BACKENDS[self.space.job.backend].fsdp_version or 0
+        return -self.candidate.stage, self.candidate.grad_accum, -newness
 
     def room(self) -> int:
         return capacity.allocator_capacity(self.space.job_for(self.candidate))
@@ -140,17 +147,34 @@ class Search:
                 return True
             if other.uses_no_more_of_the_host_than(candidate) and self._overfills_host(case):
                 return True
-        return self._estimates.likely_bytes(space, candidate) > room
+        return self.likely_bytes(trial) > room
 
     def _hoped_for_seconds(self, trial: Trial) -> float:
         """The estimate, raised by what it missed in trials that should have had less overhead than this one."""
         space, candidate = trial
-        ratios = []
+        job = space.job
+        own_ratios: list[float] = []
+        borrowed_ratios: list[float] = []
+        least_seconds = 0.0
         for (other_space, other), seconds in self.seconds.items():
-            is_alike = other_space is space and other.offload == candidate.offload
-            if is_alike and other.stage <= candidate.stage and other.batch_size >= candidate.batch_size:
-                ratios.append(seconds / self._estimates.seconds(space, other))
-        return self._estimates.seconds(space, candidate) * max(1, min(ratios, default=1)) * trial.handicap()
+            if other_space.job.mesh == job.mesh:
+                ours = candidate
+            elif other_space.job.mesh.ranks_per_batch == 1:
+                # A split only adds overhead to what a rank would have with its own share of the batch.
+                ours = candidate._replace(batch_size=math.ceil(candidate.batch_size / job.mesh.ranks_per_batch))
+            else:
+                continue
+            if not other.has_no_more_overhead_than(ours):
+                continue
+            if other_space.draft.name != space.draft.name:
+                seconds *= self._estimates.least_time_ratio(space.draft.name, other_space.draft.name, other)
+            ratios = own_ratios if other_space is space else borrowed_ratios
+            ratios.append(seconds / self._estimates.seconds(other_space, other))
+            # Split layers have less of the weights to exchange, which can outweigh their overhead.
+            if other_space.job.tensor_parallel == job.tensor_parallel and other.is_no_slower_than(ours):
+                least_seconds = max(least_seconds, seconds)
+        ratio = max(1, min(own_ratios or borrowed_ratios, default=1))
+        return max(least_seconds, self._estimates.seconds(space, candidate) * ratio) * trial.handicap()
 
     def ranked(self, or_tightly: bool = False) -> list[Trial]:
         """The trials that fit, the best first."""
@@ -162,10 +186,7 @@ class Search:
     ) -> Trial | None:
         to_beat = self.seconds[found[0]] * found[0].handicap() / gain if len(found) >= wanted else None
         hopes = {trial: self._hoped_for_seconds(trial) for trial in untried}
-        # Among equals, the more frugal is the likelier to fit.
-        for trial in sorted(
-            hopes, key=lambda trial: (hopes[trial], -trial.candidate.stage, trial.candidate.grad_accum)
-        ):
+        for trial in sorted(hopes, key=lambda trial: (hopes[trial], *trial.order_among_equals())):
             if to_beat and hopes[trial] >= to_beat:
                 return None
             if self.rules_out(trial, share):
@@ -196,7 +217,15 @@ class Search:
             return not any(has_no_verdict(case) and not trial.candidate.levers() for trial, case in self.tried.items())
         return found[0].candidate.is_slowed_to_fit() or found[0] in self._waiting_for_peers
 
-    # These yield each trial that they want predicted, and find its outcome in `tried` when they are resumed.
+    def likely_bytes(self, trial: Trial) -> float:
+        return self._estimates.likely_bytes(*trial)
+
+    def is_blind_guess(self, trial: Trial) -> bool:
+        """Whether memory is short, and no trace has yet shown what a row keeps with the trial's settings."""
+        return trial.candidate.is_slowed_to_fit() and not self._estimates.knows_rows_of(trial.candidate)
+
+    # These yield each trial that they want predicted, and find its outcome in `tried` when they are resumed. A blind
+    # guess may be put off instead, and the search then thinks again.
 
     def _try(
         self, trials: list[Trial], wanted: int, or_tightly: bool = False, gain: float = _WORTHWHILE_GAIN
@@ -214,11 +243,12 @@ class Search:
                 return
             self._proposed += 1
             yield trial
+            if trial not in self.tried:
+                self._proposed -= 1
 
     def fastest(self, wanted: int = 1, runs_triton: bool = True) -> Generator[Trial, None, list[Trial]]:
         """The best `wanted` that fit with room to spare, or failing that, the best that fits tightly."""
         everything = _trials_in(self.spaces, runs_triton)
-        yield from self._try([trial for trial in everything if not trial.candidate.is_slowed_to_fit()], wanted)
         yield from self._try(everything, wanted)
         if self._could_gain_by_splitting():
             spaces = [split for space in self.spaces for split in space.splits(space.ranks)]
@@ -228,35 +258,3 @@ class Search:
         if not self.ranked():
             yield from self._try(everything, 1, or_tightly=True)
         return self.ranked()[:wanted] or self.ranked(or_tightly=True)[:1]
-
-    def fastest_and_largest(
-        self, wanted: int, runs_triton: bool
-    ) -> Generator[Trial, None, tuple[list[Trial], Trial | None]]:
-        found = yield from self.fastest(wanted, runs_triton)
-        if not found:
-            return [], None
-        return found, (yield from self.largest_batch(found[0]))
-
-    def largest_batch(self, start: Trial) -> Generator[Trial, None, Trial]:
-        """The largest micro-batch that fits with the start's other settings. Memory is close to linear in it."""
-        best = start
-        smallest_failure = MAX_BATCH + 1
-        while smallest_failure - (best_size := best.candidate.batch_size) > 1:
-            case = self.tried[best]
-            traced = metrics.breakdown(case)
-            assert traced
-            growing_bytes = max(
-                traced.moments[moment].get("activations", 0) + traced.moments[moment].get("logits", 0)
-                for moment in ("peak", "after_forward")
-            )
-            spare_bytes = best.room() * (1 - capacity.TIGHT_MARGIN) - (metrics.training_peak(case) or 0)
-            size = best_size + max(1, int(0.9 * spare_bytes / max(1, growing_bytes / best_size)))
-            if size >= smallest_failure or smallest_failure <= MAX_BATCH:
-                size = min(size, (best_size + smallest_failure) // 2)
-            trial = Trial(start.space, start.candidate._replace(batch_size=size, grad_accum=1))
-            yield trial
-            if self.fits(self.tried[trial]):
-                best = trial
-            else:
-                smallest_failure = size
-        return best

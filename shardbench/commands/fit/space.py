@@ -99,6 +99,10 @@ class Space:
         abilities = (backend.context_parallelism, backend.tensor_parallelism)
         return [key for key, able in zip(SPLIT_KEYS, abilities, strict=True) if able and not self.draft.origin(key)]
 
+    def has_searched_split(self, key: str) -> bool:
+        """Whether ranks share batches in that way by the search's choice, and not the user's."""
+        return self.draft.origin(key) is Origin.SEARCH and getattr(self.job, key) > 1
+
     def splits(self, ranks: int) -> list["Space"]:
         """The same rows on that many ranks, with each size of each open split that the model allows."""
         found = []
@@ -226,7 +230,7 @@ class Space:
                 axes[key] = (getattr(job, key),)
         rows = job.batch_size * job.grad_accum
         sizes = [size for size in range(1, min(rows, MAX_BATCH) + 1) if rows % size == 0 and rows // size <= MAX_BATCH]
-        if self.draft.origin("context_parallel") is Origin.SEARCH and job.context_parallel > 1:
+        if self.has_searched_split("context_parallel"):
             # With whole rows, each rank would have as many tokens, and none of the exchanges.
             sizes = [size for size in sizes if size % job.context_parallel]
         found = []
