@@ -78,6 +78,13 @@ def test_where_memory_is_tight_few_setups_are_tried_and_none_misses_by_far(predi
     assert all(metrics.training_peak(case) < 1.5 * trial.room() for trial, case in trials.items())
 
 
+def test_an_overflow_that_is_far_faster_than_the_best_is_no_reason_to_give_up(monkeypatch):
+    search = Search([], Estimates(), HostMemory())
+    search.seconds = {"best": 10, "far faster": 5, "as fast": 9.5}
+    monkeypatch.setattr(search, "ranked", lambda: ["best"])
+    assert [trial for trial in [*search.seconds, "failed"] if search._shows_room_to_gain(trial)] == ["far faster"]
+
+
 def test_a_backend_that_was_no_faster_is_not_tried_on_every_number_of_gpus(predict, trials):
     work = NO_LEVERS | {"ranks": "auto", "batch_size": 1, "stage": 2, "driver": "native"}
     fit(predict, None, gpu="h100", backends=["ds", "fsdp2"], **work)

@@ -23,6 +23,7 @@ _WORTHWHILE_GAIN = 1.03
 _PROMISING_SPLIT = 1.1
 # A search gives up after this many trials that were no better than its best.
 _PATIENCE = 3
+_FAR_FASTER = 1.25
 
 
 class Trial(NamedTuple):
@@ -206,6 +207,13 @@ class Search:
             return None
         return Trial(space, plain)
 
+    def _shows_room_to_gain(self, trial: Trial) -> bool:
+        """A setup that overflows, but is far faster than the best, is no reason to give up."""
+        found = self.ranked()
+        if not found or trial in found or trial not in self.seconds:
+            return False
+        return self.seconds[trial] * _FAR_FASTER < self.seconds[found[0]]
+
     def _is_stuck(self, wanted: int, since: int) -> bool:
         found = self.ranked()
         return len(found) >= wanted and self._proposed - max(since, self._proposed_before[found[0]]) >= _PATIENCE
@@ -243,7 +251,7 @@ class Search:
                 return
             self._proposed += 1
             yield trial
-            if trial not in self.tried:
+            if trial not in self.tried or self._shows_room_to_gain(trial):
                 self._proposed -= 1
 
     def fastest(self, wanted: int = 1, runs_triton: bool = True) -> Generator[Trial, None, list[Trial]]:
