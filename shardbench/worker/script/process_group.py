@@ -79,7 +79,23 @@ def _stand_for_every_rank(notes: set[str]) -> None:
     def gather_object(obj: Any, object_gather_list: list[Any] | None = None, *_: Any, **__: Any) -> None:
         all_gather_object(object_gather_list or [], obj)
 
+    scatter = dist.scatter_object_list
+
+    def scatter_object_list(
+        scatter_object_output_list: list[Any],
+        scatter_object_input_list: list[Any] | None = None,
+        src: int | None = None,
+        group: Any = None,
+        group_src: int | None = None,
+    ) -> None:
+        # On torch 2.11, the fake process group would not even give the sender its own object.
+        if scatter_object_input_list:
+            scatter_object_output_list[0] = scatter_object_input_list[dist.get_rank(group)]
+        else:
+            scatter(scatter_object_output_list, None, src, group, group_src)
+
     why = "no other rank is there to send its objects"
+    _patch_distributed("scatter_object_list", scatter_object_list, why)
     _patch_distributed("all_gather_object", all_gather_object, why)
     _patch_distributed("gather_object", gather_object, why)
     _patch_distributed("broadcast_object_list", lambda *_, **__: None, why)
