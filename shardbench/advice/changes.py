@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardbench.advice.estimate import LANGUAGE_TASKS, has_eager_attention
+from shardbench.advice.estimate import LANGUAGE_TASKS
 from shardbench.backends.limits import needs_unfused_optimizer, why_unsupported
 from shardbench.backends.registry import BACKENDS
 from shardbench.documents import flatten, merge, nest
@@ -148,7 +148,7 @@ def keeping_the_maths(job: Job, has_large_logits: bool) -> list[Axis]:
     axes = [*_tuning(job), _sharding(job), fewer_tokens, _recomputation(job), _offloads(job)]
     if has_large_logits and can_chunk_loss(job):
         axes.append([Change({"loss": "chunked"}, 1)])
-    if has_eager_attention(job) and (job.facts.lacks_sdpa or job.facts.has_sdpa):
+    if job.has_eager_attention and (job.facts.lacks_sdpa or job.facts.has_sdpa):
         axes.append([Change({"attention": "sdpa" if job.facts.has_sdpa else "flash_attention_2"}, 0.8)])
     if job.allocator != "expandable":
         axes.append([Change({"allocator": "expandable"}, 0.1)])

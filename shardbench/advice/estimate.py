@@ -61,10 +61,6 @@ def _has_full_logits(job: Job) -> bool:
     return job.loss == "standard" and not is_fused
 
 
-def has_eager_attention(job: Job) -> bool:
-    return job.attention == "eager" or (job.attention is None and job.facts.lacks_sdpa)
-
-
 def _chunk_bytes(job: Job) -> float:
     """One chunk of logits, and the gradients of the head and of its input."""
     facts = job.facts
@@ -114,7 +110,7 @@ def _moments_from_sizes(job: Job) -> list[Moment]:
     hidden = facts.hidden_size
     widening = min(8 * hidden, max(hidden, facts.block_parameters / hidden / 3 - hidden))
     per_block = _tokens(job) * model_state.compute_bytes(job) * (14 * hidden + 4 * widening)
-    if has_eager_attention(job):
+    if job.has_eager_attention:
         per_block += _tokens(job) * job.seq_len * hidden / 64 * 8
     saved = _blocks(job) * (_block_input(job) if job.activation_checkpointing is True else per_block)
     if job.activation_offload:

@@ -38,4 +38,9 @@ def lever_limit(job: Job, backend: Backend) -> str | None:
             "Selective checkpointing chooses among a block's ops as they run, and compiling hides them; "
             "try activation_checkpointing=true."
         )
+    if job.activation_checkpointing == "selective" and job.kernels == "liger" and job.has_eager_attention:
+        return (
+            "Under Liger, selective checkpointing keeps only the result of an attention kernel, and eager attention "
+            "has none; try activation_checkpointing=true."
+        )
     return _flash_attention_limit(job) or _paging_limit(job)

@@ -143,6 +143,10 @@ class Job(Options):
         return self.offload in ("optimizer", "all", "nvme")
 
     @property
+    def has_eager_attention(self) -> bool:
+        return self.attention == "eager" or (self.attention is None and self.facts.lacks_sdpa)
+
+    @property
     def has_accelerates_defaults(self) -> bool:
         """One of those is to accumulate under no_sync, and matched tuning would turn that off."""
         return self.driver != "native" and self.tuning == "library"

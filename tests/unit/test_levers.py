@@ -58,6 +58,7 @@ def test_a_wrong_kind_of_checkpointing_lists_the_right_ones():
         ({"attention": "flash_attention_2", "precision": "fp32"}, "16-bit"),
         ({"attention": "flash_attention_2", "precision": "fp16", "gpu": "t4"}, "Ampere"),
         ({"attention": "flash_attention_3", "gpu": "a100-80"}, "Hopper"),
+        ({"attention": "eager", "kernels": "liger", "activation_checkpointing": "selective"}, "eager attention has"),
         ({"deepspeed": {"zero_optimization": {"zero_quantized_weights": True}}, "mode": "cpu"}, "CUDA kernels"),
     ],
 )

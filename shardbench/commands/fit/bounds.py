@@ -1,6 +1,5 @@
 """Lower bounds on a candidate's memory that follow from the model's sizes, and need no trace."""
 
-from shardbench.advice.estimate import has_eager_attention
 from shardbench.advice.model_state import compute_bytes, parameters_in_blocks
 from shardbench.backends.registry import BACKENDS
 from shardbench.commands.fit.candidate import Candidate
@@ -51,7 +50,7 @@ def least_activation_bytes(job: Job, candidate: Candidate) -> float:
         return 0
     facts = job.facts
     elements_per_token = parameters_in_blocks(job) / facts.hidden_size
-    if has_eager_attention(job):
+    if job.has_eager_attention:
         blocks = parameters_in_blocks(job) / facts.block_parameters
         elements_per_token += blocks * (facts.attention_heads or 0) * job.seq_len
     return elements_per_token * job.seq_len * compute_bytes(job)
