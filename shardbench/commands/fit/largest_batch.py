@@ -30,8 +30,7 @@ def _largest(search: Search, start: Trial) -> Generator[Trial, None, Trial]:
     least_growth = 0.0
     while smallest_failure - (best_size := best.candidate.batch_size) > 1:
         peak = metrics.training_peak(search.tried[best]) or 0
-        # One more row is so near to a trace that an estimate can rule it out.
-        if max(peak + least_growth, search.likely_bytes(_with_batch(start, best_size + 1))) > usable_bytes:
+        if peak + least_growth > usable_bytes:
             break
         growth = max(1, least_growth, _bytes_of_rows(search.tried[best]) / best_size)
         size = best_size + max(1, int(0.9 * (usable_bytes - peak) / growth))

@@ -148,7 +148,7 @@ class Search:
                 return True
             if other.uses_no_more_of_the_host_than(candidate) and self._overfills_host(case):
                 return True
-        return self.likely_bytes(trial) > room
+        return self._estimates.likely_bytes(space, candidate) > room
 
     def _hoped_for_seconds(self, trial: Trial) -> float:
         """The estimate, raised by what it missed in trials that should have had less overhead than this one."""
@@ -224,9 +224,6 @@ class Search:
             # A prediction that fails without any lever would fail with a split too.
             return not any(has_no_verdict(case) and not trial.candidate.levers() for trial, case in self.tried.items())
         return found[0].candidate.is_slowed_to_fit() or found[0] in self._waiting_for_peers
-
-    def likely_bytes(self, trial: Trial) -> float:
-        return self._estimates.likely_bytes(*trial)
 
     def is_blind_guess(self, trial: Trial) -> bool:
         """Whether memory is short, and no trace has yet shown what a row keeps with the trial's settings."""
