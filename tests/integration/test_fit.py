@@ -93,7 +93,7 @@ def test_a_backend_that_was_no_faster_is_not_tried_on_every_number_of_gpus(predi
 
 
 def test_eager_attention_gets_a_note_unless_the_user_chose_it(predict):
-    work = ONE_ROW | {"model": ONE_ROW["model"] | {"model_type": "gemma2", "head_dim": 16}}
+    work = ONE_ROW | {"model": ONE_ROW["model"] | {"model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 4}}
     assert "--set attention=flash_attention_2" in " ".join(fit(predict, "5GiB", **work).notes)
     assert "flash_attention_2" not in " ".join(fit(predict, "5GiB", attention="eager", **work).notes)
 
