@@ -75,8 +75,10 @@ def test_ten_launches_against_torchrun(benchmark, tmp_path):
         for backend in ALL * 2:
             command = [*torchrun, str(Path(__file__).with_name("plain_script.py")), backend]
             variables = environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", PYTHONWARNINGS="ignore")
-            output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
-            by_hand[backend].append(float(output.rpartition("step_seconds")[2]))
+            done = subprocess.run(command, env=variables, capture_output=True, text=True)
+            # DeepSpeed's ranks can abort as Python exits, so it is the last line that shows that the work was done.
+            assert "step_seconds" in done.stdout, done.stderr
+            by_hand[backend].append(float(done.stdout.rpartition("step_seconds")[2]))
 
     baseline = seconds(run_by_hand)
     arguments = [
