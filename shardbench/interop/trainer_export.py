@@ -135,6 +135,11 @@ def left_to_the_script(job: Job) -> list[str]:
     return duties
 
 
+def trainer_is_likely_to_fail(job: Job) -> bool:
+    """accelerate's FSDP2 makes a unit of the embedding and the head, which some models lack or share with others."""
+    return BACKENDS[job.backend].fsdp_version == 2 and not job.facts.suits_accelerates_fsdp2
+
+
 def differences(job: Job) -> list[str]:
     """Where a Trainer script cannot be the case that ran."""
     backend = BACKENDS[job.backend]
@@ -153,7 +158,7 @@ def differences(job: Job) -> list[str]:
             "bitsandbytes', which cannot step FSDP2's sharded tensors; the case gave it plain shards. After the "
             "script, add `--optim adamw_torch_8bit`, which needs torchao and is never paged, or run the case on fsdp."
         )
-    if backend.fsdp_version == 2 and job.driver == "native" and not job.facts.suits_accelerates_fsdp2:
+    if job.driver == "native" and trainer_is_likely_to_fail(job):
         found.append(
             "The launch is likely to fail, because accelerate's FSDP2 makes a unit of the embedding and the head, "
             "which this model lacks or shares with other layers. Run the case on fsdp, and export that."

@@ -15,7 +15,7 @@ def least_state_bytes(job: Job, candidate: Candidate) -> tuple[float, float, flo
     """Lower bounds on a rank's weights and optimizer state, on its gradients, and on what its node's host holds."""
     facts = job.facts
     master = 4 if job.master_dtype == "float32" else 2
-    compute = 4 if job.compute_dtype == "float32" else 2
+    compute = compute_bytes(job)
     trained = facts.trainable_parameters - facts.unused_parameters
     moments = 2 * master * trained if optimizer_name(job.optimizer, job.deepspeed) == "adam" else 0
     frozen_bytes = _PACKED_BYTES_PER_WEIGHT if job.quantize != "none" else compute

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardbench.commands import export
 from shardbench.commands.fit.recommendation import HardwareRecommendation, Recommendation
-from shardbench.commands.fit.space import trainer_is_likely_to_fail
+from shardbench.interop.trainer_export import trainer_is_likely_to_fail
 from shardbench.planning import stored_jobs
 from shardbench.schema import store
 

@@ -14,6 +14,7 @@ from shardbench.commands.export import trainer_settings
 from shardbench.commands.fit.candidate import CHECKPOINTING, Candidate
 from shardbench.documents import flatten, merge
 from shardbench.interop.deepspeed_tuning import ZERO
+from shardbench.interop.trainer_export import trainer_is_likely_to_fail
 from shardbench.planning.draft import Draft
 from shardbench.planning.layers import Origin, SettingsLayer
 from shardbench.planning.resolve import resolve
@@ -37,11 +38,6 @@ LEVERS = {
 # The keys with which several ranks share a batch. Each size of one is a space of its own.
 SPLIT_KEYS = ("context_parallel", "tensor_parallel")
 _SEARCHED_OFFLOADS = ("none", "optimizer", "all")
-
-
-def trainer_is_likely_to_fail(job: Job) -> bool:
-    """accelerate's FSDP2 makes a unit of the embedding and the head, which some models lack or share with others."""
-    return BACKENDS[job.backend].fsdp_version == 2 and not job.facts.suits_accelerates_fsdp2
 
 
 def without_file_tuning(draft: Draft, backend: str) -> Draft:
